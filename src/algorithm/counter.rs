@@ -1,0 +1,140 @@
+//! The sliding counter: this calendar window's count, plus the previous window's weighted by the
+//! part of it that the last period still covers.
+//!
+//! The state is the window's number, the previous count and the current count, high to low.
+//! Comparisons are multiplied through by the period, so nothing is rounded.
+
+use super::window::CountField;
+use super::{Gauge, Rule, WordGauge};
+use crate::policy::range::MAX_STATE;
+
+pub(crate) struct Counter {
+    rule: Rule,
+    number: u64,
+    previous: u64,
+    current: u64,
+    /// Nanoseconds until this window ends: the weight of `previous`, out of one period.
+    left: u64,
+}
+
+impl Counter {
+    #[inline(always)]
+    pub(crate) fn new(rule: &Rule, state: u64, now: u64) -> Self {
+        let field = CountField::of(rule);
+        let stored = state >> (2 * field.bits);
+        let (previous, current) = (state >> field.bits & field.full(), state & field.full());
+        let (elapsed, period) = (now.saturating_sub(rule.origin), rule.scale.max(1));
+        let (tick, into) = (elapsed / period, elapsed % period);
+        // An old reading counts as the start of the stored window, and time stops at the start of
+        // the last one, which closes the gate instead of wrapping.
+        let last = Self::last_number(rule);
+        let left = if stored <= tick && tick < last { period - into } else { period };
+        let number = tick.min(last).max(stored);
+        let (previous, current) = match number - stored {
+            0 => (previous, current),
+            1 => (current, 0),
+            _ => (0, 0),
+        };
+        Self { rule: *rule, number, previous, current, left }
+    }
+
+    #[inline(always)]
+    fn last_number(rule: &Rule) -> u64 {
+        (MAX_STATE >> (2 * rule.unit)) - 1
+    }
+
+    #[inline(always)]
+    fn pack(rule: &Rule, number: u64, previous: u64, current: u64) -> u64 {
+        (number << rule.unit | previous) << rule.unit | current
+    }
+
+    /// The previous window's share, times the period.
+    #[inline(always)]
+    fn fading(&self) -> u128 {
+        u128::from(self.previous) * u128::from(self.left)
+    }
+
+    #[inline(always)]
+    fn times_period(&self, count: u64) -> u128 {
+        u128::from(count) * u128::from(self.rule.scale)
+    }
+
+    pub(super) fn opened(&self) -> u64 {
+        self.rule.origin.saturating_add(self.number.saturating_mul(self.rule.scale))
+    }
+
+    /// The time `early` nanoseconds before the end of the `windows`th window from now.
+    fn before_end(&self, windows: u64, early: u64) -> Option<u64> {
+        (self.number + windows <= Self::last_number(&self.rule))
+            .then(|| self.opened().saturating_add(windows * self.rule.scale).saturating_sub(early))
+    }
+
+    pub(super) fn refunded(&self, opened: u64, cost: u64) -> u64 {
+        let field = CountField::of(&self.rule);
+        let (mut previous, mut current) = (self.previous, self.current);
+        if opened == self.opened() {
+            current = field.subtract(current, cost);
+        } else if opened.saturating_add(self.rule.scale) == self.opened() {
+            previous = field.subtract(previous, cost);
+        }
+        Self::pack(&self.rule, self.number, previous, current)
+    }
+
+    /// The same window and counts in the layout of `next`.
+    pub(super) fn restated(&self, next: &Rule) -> u64 {
+        let number = self.opened().saturating_sub(next.origin) / self.rule.scale.max(1);
+        let restate = |count| CountField::of(&self.rule).restate(count, CountField::of(next));
+        let number = number.min(Self::last_number(next));
+        Self::pack(next, number, restate(self.previous), restate(self.current))
+    }
+}
+
+impl Gauge for Counter {
+    #[inline(always)]
+    fn capacity(&self) -> u64 {
+        self.rule.capacity
+    }
+
+    #[inline(always)]
+    fn fits(&self, cost: u64) -> bool {
+        let room = (self.rule.capacity - cost).checked_sub(self.current);
+        room.is_some_and(|room| self.fading() <= self.times_period(room))
+    }
+
+    fn remaining(&self) -> u64 {
+        let faded = self.fading().div_ceil(self.rule.scale.max(1).into()) as u64;
+        self.rule.capacity.saturating_sub(self.current + faded)
+    }
+
+    fn room_at(&self, cost: u64) -> Option<u64> {
+        let others = self.rule.capacity - cost;
+        let (windows, fading, room) = match others.checked_sub(self.current) {
+            Some(room) => (1, self.previous, room),
+            None => (2, self.current, others),
+        };
+        self.before_end(windows, (self.times_period(room) / u128::from(fading.max(1))) as u64)
+    }
+
+    fn recovered_at(&self) -> Option<u64> {
+        match (self.previous, self.current) {
+            (0, 0) => Some(0),
+            (_, 0) => self.before_end(1, 0),
+            _ => self.before_end(2, 0),
+        }
+    }
+}
+
+impl WordGauge for Counter {
+    #[inline(always)]
+    fn charged(&self, cost: u64) -> u64 {
+        let current = CountField::of(&self.rule).add(self.current, cost);
+        Self::pack(&self.rule, self.number, self.previous, current)
+    }
+
+    #[inline(always)]
+    fn used(&self) -> u64 {
+        // Scaled down to fit a word, rounding up so that only nothing is zero.
+        let weighted = self.fading() + self.times_period(self.current);
+        ((weighted + u128::from(CountField::of(&self.rule).full())) >> self.rule.unit) as u64
+    }
+}

@@ -1,0 +1,96 @@
+//! The arithmetic: pure functions of a state, a time and a cost. No atomics and no clock.
+//!
+//! Each algorithm is a [`Gauge`], a key's standing at one instant. [`grant`] turns a gauge and a
+//! [`Request`] into an answer, so every operation has one implementation. Times are nanoseconds
+//! since the Unix epoch. State 0 is a new key in every algorithm.
+
+pub(crate) mod bucket;
+pub(crate) mod counter;
+pub(crate) mod log;
+mod request;
+mod rule;
+pub(crate) mod window;
+
+pub use request::Outcome;
+pub(crate) use request::{Figures, Grant, Patience, Request, grant};
+pub(crate) use rule::{Rule, with_gauge};
+
+/// A key's standing at one instant.
+pub(crate) trait Gauge {
+    /// The largest cost that can ever fit.
+    fn capacity(&self) -> u64;
+
+    /// Whether `cost`, which is at most the capacity, may go now.
+    fn fits(&self, cost: u64) -> bool;
+
+    fn remaining(&self) -> u64;
+
+    /// When `remaining` reaches `cost`, given that it is lower now. `None` past the horizon.
+    fn room_at(&self, cost: u64) -> Option<u64>;
+
+    /// When `cost` fits, given that it does not now.
+    fn ready_at(&self, cost: u64) -> Option<u64> {
+        self.room_at(cost)
+    }
+
+    /// When the key equals a new one: any time not after now if it already does.
+    fn recovered_at(&self) -> Option<u64>;
+
+    /// When a reservation of `cost` may go. `None` where the request is an ordinary check.
+    fn turn(&self, _cost: u64, _patience: Patience) -> Option<Turn> {
+        None
+    }
+}
+
+/// A gauge whose state is one word.
+pub(crate) trait WordGauge: Gauge {
+    /// The state after adding `cost`, saturating.
+    fn charged(&self, cost: u64) -> u64;
+
+    /// Orders keys by how much they have used. Zero exactly when the key equals a new one.
+    fn used(&self) -> u64;
+}
+
+/// The answer to a reservation.
+pub(crate) enum Turn {
+    /// The call may go at this time.
+    At(u64),
+    /// The queue has room again at this time.
+    QueueFull(Option<u64>),
+    Never,
+}
+
+/// The gauge of `unlimited` and `blocked`.
+pub(crate) struct Constant(pub u64);
+
+impl Gauge for Constant {
+    fn capacity(&self) -> u64 {
+        self.0
+    }
+
+    fn fits(&self, _: u64) -> bool {
+        true
+    }
+
+    fn remaining(&self) -> u64 {
+        self.0
+    }
+
+    fn room_at(&self, _: u64) -> Option<u64> {
+        None
+    }
+
+    fn recovered_at(&self) -> Option<u64> {
+        Some(0)
+    }
+}
+
+impl WordGauge for Constant {
+    fn charged(&self, _: u64) -> u64 {
+        0
+    }
+
+    fn used(&self) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,103 @@
+//! A policy prepared for arithmetic.
+
+use super::bucket::{self, Bucket};
+use super::counter::Counter;
+use super::window::Window;
+use crate::policy::{Algorithm, Policy, range};
+
+/// A policy and the time from which its states count, reduced to what a check needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Rule {
+    pub algorithm: Algorithm,
+    /// The time that a state counts from.
+    pub origin: u64,
+    /// Buckets: units minted per nanosecond, in fixed point. Windows: the period.
+    pub scale: u64,
+    /// Buckets: units per token. Windows: bits per count.
+    pub unit: u64,
+    /// The burst or the count.
+    pub capacity: u64,
+}
+
+/// Evaluates `$body` with `$gauge` bound to the standing of `$state` at `$now`. A macro, so that
+/// the body is compiled once per algorithm and nothing is dispatched inside it.
+macro_rules! with_gauge {
+    ($rule:expr, $state:expr, $now:expr, |$gauge:ident| $body:expr) => {{
+        use $crate::algorithm::{Constant, bucket::Bucket, counter::Counter, window::Window};
+        use $crate::policy::Algorithm::*;
+        let rule: &$crate::algorithm::Rule = $rule;
+        match rule.algorithm {
+            TokenBucket | Gcra | LeakyBucket => {
+                let $gauge = Bucket::new(rule, $state, $now);
+                $body
+            }
+            FixedWindow | FixedWindowFromFirst => {
+                let $gauge = Window::new(rule, $state, $now);
+                $body
+            }
+            SlidingCounter => {
+                let $gauge = Counter::new(rule, $state, $now);
+                $body
+            }
+            // A log has no word; its calls go to `log::Span` instead.
+            SlidingLog | Unlimited | Blocked => {
+                let $gauge = Constant(rule.capacity);
+                $body
+            }
+        }
+    }};
+}
+pub(crate) use with_gauge;
+
+impl Rule {
+    /// The rule for `policy`, in force from `start`.
+    pub(crate) fn new(policy: &Policy, start: u64) -> Self {
+        let (algorithm, period) = (policy.algorithm(), policy.period_ns());
+        let (origin, scale, unit) = if algorithm.is_bucket() {
+            let (slope, unit) = bucket::slope_and_unit(policy);
+            (start, slope, unit)
+        } else if algorithm.fits_a_word() {
+            // A period early, so that a window still open at a change of policy has a number.
+            let early = start.saturating_sub(period);
+            let origin = early - early % range::window_tick(algorithm, period);
+            (origin, period, range::count_bits(policy).into())
+        } else {
+            (start, period, 0)
+        };
+        Self { algorithm, origin, scale, unit, capacity: policy.burst() }
+    }
+
+    /// Restates `state`, kept under `self`, for the rule `next` that took over at `switch`.
+    pub(crate) fn carry(&self, state: u64, switch: u64, next: &Self) -> u64 {
+        match self.algorithm {
+            Algorithm::SlidingCounter => Counter::new(self, state, switch).restated(next),
+            algorithm if algorithm.is_bucket() => Bucket::carry(self, state, switch, next),
+            _ => Window::new(self, state, switch).restated(next),
+        }
+    }
+
+    /// The start of the window that a call at `now` counts in.
+    pub(crate) fn window_of(&self, state: u64, now: u64) -> u64 {
+        match self.algorithm {
+            Algorithm::SlidingCounter => Counter::new(self, state, now).opened(),
+            _ => Window::new(self, state, now).opened(),
+        }
+    }
+
+    /// The state with `cost` taken back out of the window that started at `opened`.
+    pub(crate) fn refund_window(&self, state: u64, now: u64, opened: u64, cost: u64) -> u64 {
+        match self.algorithm {
+            Algorithm::SlidingCounter => Counter::new(self, state, now).refunded(opened, cost),
+            _ => Window::new(self, state, now).refunded(opened, cost),
+        }
+    }
+
+    pub(crate) fn to_words(self) -> [u64; 5] {
+        [self.algorithm as u64, self.origin, self.scale, self.unit, self.capacity]
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_words([code, origin, scale, unit, capacity]: [u64; 5]) -> Self {
+        Self { algorithm: Algorithm::from_code(code), origin, scale, unit, capacity }
+    }
+}

@@ -1,0 +1,131 @@
+//! The fixed window, on the calendar or from a key's first call.
+//!
+//! The state is the number of the tick at which the window opened, above its count. A tick is the
+//! period for a calendar window and a millisecond otherwise.
+
+use super::{Gauge, Rule, WordGauge};
+use crate::policy::Algorithm;
+use crate::policy::range::{MAX_STATE, MILLISECOND, window_tick};
+
+/// A count of `bits` bits. All ones stands for more than can be counted, and no refund lowers it.
+#[derive(Clone, Copy)]
+pub(super) struct CountField {
+    pub bits: u32,
+}
+
+impl CountField {
+    #[inline(always)]
+    pub(super) fn of(rule: &Rule) -> Self {
+        Self { bits: rule.unit as u32 }
+    }
+
+    #[inline(always)]
+    pub(super) fn full(self) -> u64 {
+        (1 << self.bits) - 1
+    }
+
+    #[inline(always)]
+    pub(super) fn add(self, count: u64, cost: u64) -> u64 {
+        count.saturating_add(cost).min(self.full())
+    }
+
+    pub(super) fn subtract(self, count: u64, cost: u64) -> u64 {
+        if count == self.full() { count } else { count.saturating_sub(cost) }
+    }
+
+    /// `count` as a field of width `next` holds it.
+    pub(super) fn restate(self, count: u64, next: Self) -> u64 {
+        if count == self.full() { next.full() } else { count.min(next.full()) }
+    }
+}
+
+pub(crate) struct Window {
+    rule: Rule,
+    number: u64,
+    count: u64,
+}
+
+impl Window {
+    #[inline(always)]
+    pub(crate) fn new(rule: &Rule, state: u64, now: u64) -> Self {
+        let field = CountField::of(rule);
+        let (number, count) = (state >> field.bits, state & field.full());
+        let elapsed = now.saturating_sub(rule.origin);
+        let (tick, ticks_open) = match rule.algorithm {
+            Algorithm::FixedWindowFromFirst => (elapsed / MILLISECOND, rule.scale / MILLISECOND),
+            _ => (elapsed / rule.scale.max(1), 1),
+        };
+        // Time stops at the last number, which closes the gate instead of wrapping.
+        let tick = tick.min(Self::last_number(rule));
+        if count > 0 && tick < number + ticks_open {
+            Self { rule: *rule, number, count }
+        } else {
+            // An old reading must not reopen an earlier window.
+            Self { rule: *rule, number: number.max(tick), count: 0 }
+        }
+    }
+
+    #[inline(always)]
+    fn last_number(rule: &Rule) -> u64 {
+        (MAX_STATE >> rule.unit) - 1
+    }
+
+    fn tick(&self) -> u64 {
+        window_tick(self.rule.algorithm, self.rule.scale)
+    }
+
+    pub(super) fn opened(&self) -> u64 {
+        self.rule.origin.saturating_add(self.number.saturating_mul(self.tick()))
+    }
+
+    pub(super) fn refunded(&self, opened: u64, cost: u64) -> u64 {
+        let cost = if opened == self.opened() { cost } else { 0 };
+        self.number << self.rule.unit | CountField::of(&self.rule).subtract(self.count, cost)
+    }
+
+    /// The same window and count in the layout of `next`.
+    pub(super) fn restated(&self, next: &Rule) -> u64 {
+        let number = self.opened().saturating_sub(next.origin) / self.tick();
+        let count = CountField::of(&self.rule).restate(self.count, CountField::of(next));
+        number.min(Self::last_number(next)) << next.unit | count
+    }
+}
+
+impl Gauge for Window {
+    #[inline(always)]
+    fn capacity(&self) -> u64 {
+        self.rule.capacity
+    }
+
+    #[inline(always)]
+    fn fits(&self, cost: u64) -> bool {
+        self.count <= self.rule.capacity - cost
+    }
+
+    #[inline]
+    fn remaining(&self) -> u64 {
+        self.rule.capacity.saturating_sub(self.count)
+    }
+
+    fn room_at(&self, _: u64) -> Option<u64> {
+        let closes = self.number + self.rule.scale / self.tick();
+        (closes <= Self::last_number(&self.rule))
+            .then(|| self.opened().saturating_add(self.rule.scale))
+    }
+
+    fn recovered_at(&self) -> Option<u64> {
+        if self.count == 0 { Some(0) } else { self.room_at(self.rule.capacity) }
+    }
+}
+
+impl WordGauge for Window {
+    #[inline(always)]
+    fn charged(&self, cost: u64) -> u64 {
+        self.number << self.rule.unit | CountField::of(&self.rule).add(self.count, cost)
+    }
+
+    #[inline(always)]
+    fn used(&self) -> u64 {
+        self.count
+    }
+}

@@ -1,0 +1,93 @@
+//! Time, as nanoseconds since the Unix epoch.
+
+mod manual;
+mod system;
+#[cfg(feature = "tokio")]
+mod tokio;
+
+use std::time::Duration;
+
+#[cfg(feature = "tokio")]
+pub use self::tokio::TokioClock;
+use crate::policy::Algorithm;
+pub use manual::ManualClock;
+use system::SystemClock;
+
+/// The last time there is, in the year 2262. It leaves a word's top bit free.
+pub(crate) const END_OF_TIME: u64 = i64::MAX as u64;
+
+pub(crate) fn nanos(time: Duration) -> u64 {
+    time.as_nanos().min(END_OF_TIME.into()) as u64
+}
+
+/// Where a limiter reads the time: the system's monotonic clock by default, or a [`ManualClock`]
+/// or `TokioClock` through `From`.
+///
+/// The default reads the processor's cycle counter where the kernel trusts it. The first one in a
+/// process calibrates that counter, which takes up to 200 ms.
+#[derive(Clone, Debug)]
+pub struct Clock(Source);
+
+#[derive(Clone, Debug)]
+enum Source {
+    System(SystemClock),
+    Manual(ManualClock),
+    #[cfg(feature = "tokio")]
+    Tokio(TokioClock),
+}
+
+impl Default for Clock {
+    fn default() -> Self {
+        Self(Source::System(SystemClock::new()))
+    }
+}
+
+impl From<ManualClock> for Clock {
+    fn from(clock: ManualClock) -> Self {
+        Self(Source::Manual(clock))
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl From<TokioClock> for Clock {
+    fn from(clock: TokioClock) -> Self {
+        Self(Source::Tokio(clock))
+    }
+}
+
+impl Clock {
+    /// The cheapest reading. It may be up to [`slack`](Self::slack) older than the loads before it.
+    #[inline(always)]
+    pub(crate) fn glance(&self, algorithm: Algorithm) -> u64 {
+        match &self.0 {
+            Source::System(clock) => clock.glance(algorithm.follows_calendar()),
+            _ => self.now(algorithm),
+        }
+    }
+
+    /// How far a [`glance`](Self::glance) can lag, in nanoseconds.
+    #[inline(always)]
+    pub(crate) fn slack(&self) -> u64 {
+        match &self.0 {
+            Source::System(_) => system::SLACK,
+            _ => 0,
+        }
+    }
+
+    /// A reading taken after every load before it.
+    pub(crate) fn now(&self, algorithm: Algorithm) -> u64 {
+        match &self.0 {
+            Source::System(clock) => clock.now(algorithm.follows_calendar()),
+            Source::Manual(clock) => clock.nanos(),
+            #[cfg(feature = "tokio")]
+            Source::Tokio(clock) => clock.nanos(),
+        }
+    }
+
+    pub(crate) fn as_manual(&self) -> Option<&ManualClock> {
+        match &self.0 {
+            Source::Manual(clock) => Some(clock),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The answer to a call.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::algorithm::{Figures, Gauge, Outcome, Rule, with_gauge};
+
+/// Whether a call may go, and where its key stands afterwards.
+///
+/// ```
+/// use dripgate::{DirectLimiter, ManualClock, Outcome};
+/// use std::time::Duration;
+///
+/// let limiter = DirectLimiter::builder("1/s burst 5".parse()?).clock(ManualClock::new()).build()?;
+/// assert_eq!(limiter.check_n(4).remaining(), 1);
+///
+/// let refused = limiter.check_n(2);
+/// assert_eq!(refused.outcome(), Outcome::Limited);
+/// assert_eq!(refused.retry_after(), Some(Duration::from_secs(1)));
+/// assert_eq!(refused.reset_after(), Duration::from_secs(4));
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+#[must_use = "a limit does nothing unless its decision is obeyed"]
+pub struct Decision {
+    outcome: Outcome,
+    degraded: bool,
+    detail: Detail,
+}
+
+#[derive(Clone, Copy)]
+enum Detail {
+    /// The figures take divisions and most callers read none, so a check keeps their inputs.
+    Deferred {
+        rule: Rule,
+        state: u64,
+        now: u64,
+        cost: u64,
+    },
+    Known(Figures),
+}
+
+impl Decision {
+    /// The decision on a check of `cost` at `now` that left its key in `state`.
+    #[inline(always)]
+    pub(crate) fn deferred(outcome: Outcome, rule: Rule, state: u64, now: u64, cost: u64) -> Self {
+        Self { outcome, degraded: false, detail: Detail::Deferred { rule, state, now, cost } }
+    }
+
+    #[inline]
+    pub(crate) const fn new(outcome: Outcome, figures: Figures) -> Self {
+        Self { outcome, degraded: false, detail: Detail::Known(figures) }
+    }
+
+    /// Whether the call was admitted. From a check, `true` always means "go now"; from a
+    /// reservation, "go after [`delay`](Self::delay)".
+    #[inline]
+    pub const fn is_allowed(&self) -> bool {
+        matches!(self.outcome, Outcome::Allowed)
+    }
+
+    /// Why the call was admitted or refused.
+    #[inline]
+    pub const fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// The cost that still fits: `u64::MAX` when unlimited.
+    #[inline]
+    pub fn remaining(&self) -> u64 {
+        match &self.detail {
+            Detail::Known(figures) => figures.remaining,
+            Detail::Deferred { rule, state, now, .. } => {
+                with_gauge!(rule, *state, *now, |gauge| gauge.remaining())
+            }
+        }
+    }
+
+    /// How long until the same call passes, if nothing else is charged meanwhile. `None` when the
+    /// call was admitted or waiting cannot help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let nanos = match &self.detail {
+            Detail::Known(figures) => figures.retry_after,
+            Detail::Deferred { rule, state, now, cost } if self.outcome == Outcome::Limited => {
+                with_gauge!(rule, *state, *now, |gauge| Figures::retry_after(&gauge, *now, *cost))
+            }
+            Detail::Deferred { .. } => 0,
+        };
+        (nanos > 0).then(|| Duration::from_nanos(nanos))
+    }
+
+    /// How long until the key equals a new one.
+    pub fn reset_after(&self) -> Duration {
+        Duration::from_nanos(match &self.detail {
+            Detail::Known(figures) => figures.reset_after,
+            Detail::Deferred { rule, state, now, .. } => {
+                with_gauge!(rule, *state, *now, |gauge| Figures::reset_after(&gauge, *now))
+            }
+        })
+    }
+
+    /// How long until [`remaining`](Self::remaining) next rises; zero when it is at its highest.
+    pub fn refill_after(&self) -> Duration {
+        Duration::from_nanos(match &self.detail {
+            Detail::Known(figures) => figures.refill_after,
+            Detail::Deferred { rule, state, now, .. } => {
+                with_gauge!(rule, *state, *now, |gauge| Figures::refill_after(&gauge, *now))
+            }
+        })
+    }
+
+    /// How long a reservation must wait for its turn. Zero for every other call.
+    #[inline]
+    pub const fn delay(&self) -> Duration {
+        match &self.detail {
+            Detail::Known(figures) => Duration::from_nanos(figures.delay),
+            Detail::Deferred { .. } => Duration::ZERO,
+        }
+    }
+
+    /// Whether a shared limit's server was away, so that a fallback decided.
+    #[inline]
+    pub const fn is_degraded(&self) -> bool {
+        self.degraded
+    }
+
+    pub(crate) fn figures(&self) -> Figures {
+        // Each span was made from a `u64`.
+        let nanos = |span: Duration| span.as_nanos() as u64;
+        Figures {
+            remaining: self.remaining(),
+            retry_after: self.retry_after().map_or(0, nanos),
+            reset_after: nanos(self.reset_after()),
+            refill_after: nanos(self.refill_after()),
+            delay: nanos(self.delay()),
+        }
+    }
+
+    /// The same decision, marked as made by a fallback.
+    #[cfg(feature = "redis")]
+    pub(crate) const fn degraded(self) -> Self {
+        Self { degraded: true, ..self }
+    }
+}
+
+impl PartialEq for Decision {
+    fn eq(&self, other: &Self) -> bool {
+        (self.outcome, self.degraded) == (other.outcome, other.degraded)
+            && self.figures() == other.figures()
+    }
+}
+
+impl Eq for Decision {}
+
+impl fmt::Debug for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Decision")
+            .field("outcome", &self.outcome)
+            .field("remaining", &self.remaining())
+            .field("retry_after", &self.retry_after())
+            .field("reset_after", &self.reset_after())
+            .field("refill_after", &self.refill_after())
+            .field("delay", &self.delay())
+            .field("degraded", &self.degraded)
+            .finish()
+    }
+}
+
+/// A refusal is the `Err` of the calls that return a [`Receipt`](crate::Receipt), so `?` works on
+/// them.
+impl std::error::Error for Decision {}
+
+impl fmt::Display for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.outcome {
+            Outcome::Allowed => "allowed",
+            Outcome::Limited => "over the rate limit",
+            Outcome::Impossible => "the cost is more than the rate limit can ever hold",
+            Outcome::Blocked => "blocked",
+            Outcome::TableFull => "the rate limiter is full",
+            Outcome::Unavailable => "the rate limiter's server is unavailable",
+        })?;
+        self.retry_after().map_or(Ok(()), |wait| write!(f, "; retry after {wait:?}"))
+    }
+}

@@ -1,0 +1,89 @@
+//! Changing the policy while checks go on, and forgetting keys.
+
+use super::terms::View;
+use super::{Engine, Words};
+use crate::algorithm::{WordGauge, with_gauge};
+use crate::error::{Error, ErrorKind};
+use crate::policy::Policy;
+use crate::sync::unpoisoned;
+use crate::table::{Entry, Swept};
+
+/// What becomes of the keys' usage when the policy changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Usage {
+    Carry,
+    Reset,
+}
+
+impl Engine {
+    pub(crate) fn change_policy(&self, policy: Policy, usage: Usage) -> Result<(), Error> {
+        let changing = unpoisoned(self.changing.lock());
+        let current = self.policy();
+        if usage == Usage::Carry && current == policy {
+            return Ok(());
+        } else if usage == Usage::Carry && !current.carries_over_to(&policy) {
+            let message = format!(
+                "what keys have used under `{current}` cannot carry over to `{policy}`: the \
+                 algorithm and a window's length must stay the same; `replace_policy` changes \
+                 them and resets every key"
+            );
+            return Err(Error::new(ErrorKind::CannotCarryOver, message));
+        }
+        self.prepare(&policy)?;
+        self.terms.change(policy, usage == Usage::Reset, &self.clock, |view| self.sweep(view));
+        drop(changing);
+        self.sleepers.wake_all();
+        Ok(())
+    }
+
+    /// Forgets one key. Its receipts refund nothing afterwards.
+    pub(crate) fn reset(&self, hash: u64) {
+        if self.settings.max_keys.is_none() {
+            // A lone word has no tag to tell old receipts by, so it starts a new era.
+            let changing = unpoisoned(self.changing.lock());
+            self.terms.change(self.policy(), true, &self.clock, |view| self.sweep(view));
+            drop(changing);
+            return self.sleepers.wake_all();
+        }
+        if let Some(table) = self.table() {
+            table.remove(hash);
+        }
+        if let Some(store) = self.logs.get() {
+            store.lock(hash).remove(hash, &store.budget);
+        }
+    }
+
+    /// Brings everything stored into the epoch of `view` (P4).
+    fn sweep(&self, view: &View) {
+        let (rule, seal) = (&view.terms.rule, view.version.seal());
+        match &self.words {
+            Words::Lone(lone) => loop {
+                let entry = Entry::lone(&lone.0);
+                if !view.is_stale(entry.payload())
+                    || entry.replace(view.open(entry.payload()) ^ seal)
+                {
+                    break;
+                }
+            },
+            Words::Keyed(table) => {
+                let revise = |payload| {
+                    let state = view.open(payload);
+                    if !view.is_stale(payload) {
+                        Swept::Keep
+                    // At time zero, a state shows all that it held at the switch.
+                    } else if with_gauge!(rule, state, 0, |gauge| gauge.used()) == 0 {
+                        Swept::Free
+                    } else {
+                        Swept::Replace(state ^ seal)
+                    }
+                };
+                if let Some(table) = table.get() {
+                    table.sweep(revise);
+                }
+            }
+        }
+        if let Some(store) = self.logs.get() {
+            store.each_shard().for_each(|mut shard| shard.enter_era(view.terms.era, &store.budget));
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! The general path: any request, on any key, whether or not the policy is changing.
+
+use crossbeam_utils::Backoff;
+
+use super::Engine;
+use super::terms::View;
+use crate::algorithm::bucket::{Bucket, Place};
+use crate::algorithm::log::Log;
+use crate::algorithm::{Figures, Grant, Outcome, Request, WordGauge, grant, with_gauge};
+use crate::decision::Decision;
+use crate::policy::Algorithm;
+use crate::table::{Counters, Entry, Ledger, Vacancy};
+
+/// Due logs looked at per admitted call: more than one, so that cleaning outruns new keys.
+const CLEANING_STEPS: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Call {
+    pub hash: u64,
+    pub request: Request,
+    /// False for a peek.
+    pub charges: bool,
+    /// The time, if the caller supplies it.
+    pub at: Option<u64>,
+}
+
+impl Call {
+    #[inline]
+    pub(crate) fn new(hash: u64, request: Request) -> Self {
+        Self { hash, request, charges: true, at: None }
+    }
+
+    #[inline]
+    pub(crate) fn peek(hash: u64, request: Request) -> Self {
+        Self { charges: false, ..Self::new(hash, request) }
+    }
+}
+
+/// What a refund needs to know about a charge.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stub {
+    pub hash: u64,
+    pub cost: u64,
+    pub(super) era: u64,
+    pub(super) slot: usize,
+    /// The slot's tag or the log's id, which a key loses when it is reset or evicted.
+    pub(super) owner: u64,
+    /// When the charged window opened, or the time of the log entry.
+    pub(super) window: u64,
+    pub(super) place: Place,
+    pub(super) ledger_mark: u64,
+}
+
+impl Engine {
+    /// Decides `call`, and describes its charge in `stub`.
+    pub(crate) fn decide(&self, call: Call, mut stub: Option<&mut Stub>) -> Decision {
+        let backoff = Backoff::new();
+        loop {
+            let view = self.terms.current(&self.clock);
+            if let Some(stub) = stub.as_deref_mut() {
+                let ledger_mark = self.ledger(call.hash).map_or(0, Ledger::mark);
+                *stub =
+                    Stub { hash: call.hash, era: view.terms.era, ledger_mark, ..Stub::default() };
+            }
+            let stub = stub.as_deref_mut();
+            let decided = match view.terms.rule.algorithm {
+                Algorithm::SlidingLog => self.decide_in_log(&view, call, stub),
+                Algorithm::Unlimited | Algorithm::Blocked => {
+                    let evaluated = Self::evaluate(&view, call, 0, 0);
+                    if let Some(stub) = stub {
+                        stub.cost = evaluated.grant.cost;
+                    }
+                    Some(evaluated.decision())
+                }
+                _ => match self.find(call.hash) {
+                    Some(entry) => {
+                        self.decide_on(&view, call, entry, view.open(entry.payload()), stub)
+                    }
+                    None => self.decide_for_newcomer(&view, call, stub),
+                },
+            };
+            match decided {
+                Some(decision) => return decision,
+                None => backoff.spin(),
+            }
+        }
+    }
+
+    /// The call's time, read after all loads so far. `None` if the policy has moved on (P2).
+    #[inline]
+    pub(super) fn time_under(&self, view: &View, at: Option<u64>) -> Option<u64> {
+        let now = at.unwrap_or_else(|| self.clock.now(view.terms.rule.algorithm));
+        self.terms.still(view.version).then_some(now)
+    }
+
+    #[inline]
+    fn evaluate(view: &View, call: Call, state: u64, now: u64) -> Evaluated<'_> {
+        let (grant, charged) = with_gauge!(&view.terms.rule, state, now, |gauge| {
+            let grant = grant(&gauge, call.request);
+            (grant, (call.charges && grant.cost > 0).then(|| gauge.charged(grant.cost)))
+        });
+        Evaluated { view, request: call.request, state, now, grant, charged }
+    }
+
+    /// Decides on a live or pending word that stands for `state`. `None` if it lost a race.
+    #[inline]
+    fn decide_on(
+        &self,
+        view: &View,
+        call: Call,
+        entry: Entry<'_>,
+        state: u64,
+        stub: Option<&mut Stub>,
+    ) -> Option<Decision> {
+        let now = self.time_under(view, call.at)?;
+        let evaluated = Self::evaluate(view, call, state, now);
+        if let Some(charged) = evaluated.charged {
+            entry.replace(charged ^ view.version.seal()).then_some(())?;
+            if let Some(stub) = stub {
+                let rule = &view.terms.rule;
+                (stub.cost, stub.slot, stub.owner) = (evaluated.grant.cost, entry.slot, entry.tag);
+                if rule.algorithm.is_bucket() {
+                    stub.place = Bucket::new(rule, state, now).place(view.terms.minted_before);
+                } else {
+                    stub.window = rule.window_of(state, now);
+                }
+            }
+        }
+        Some(evaluated.decision())
+    }
+
+    fn decide_for_newcomer(
+        &self,
+        view: &View,
+        call: Call,
+        stub: Option<&mut Stub>,
+    ) -> Option<Decision> {
+        let (table, rule) = (self.table()?, &view.terms.rule);
+        // An early reading only makes other keys look more indebted than they are.
+        let now = call.at.unwrap_or_else(|| self.clock.glance(rule.algorithm));
+        let evaluated = Self::evaluate(view, call, 0, now);
+        if evaluated.grant.cost == 0 {
+            return self.terms.still(view.version).then(|| evaluated.decision());
+        }
+        let vacancy = table.vacancy(call.hash, self.settings.when_full, |payload| {
+            with_gauge!(rule, view.open(payload), now, |gauge| gauge.used())
+        });
+        self.terms.still(view.version).then_some(())?;
+        match vacancy {
+            Vacancy::Present => return None,
+            Vacancy::Full => {
+                if call.charges {
+                    table.count_refusal(call.hash);
+                }
+                return Some(Decision::new(Outcome::TableFull, Figures::default()));
+            }
+            _ if !call.charges => return Some(evaluated.decision()),
+            _ => {}
+        }
+        let pending = table.claim(call.hash, vacancy)?;
+        // This reads the clock anew: a twin may have come, recovered and gone since `now`.
+        let decision = self.decide_on(view, call, pending, 0, stub);
+        if !decision.is_some_and(|decision| decision.is_allowed()) {
+            table.cancel(&pending);
+        }
+        decision
+    }
+
+    fn decide_in_log(&self, view: &View, call: Call, stub: Option<&mut Stub>) -> Option<Decision> {
+        static NEW_KEY: Log = Log::new();
+        let (store, rule) = (self.logs.get()?, &view.terms.rule);
+        let mut shard = store.lock(call.hash);
+        let now = self.time_under(view, call.at)?;
+        shard.enter_era(view.terms.era, &store.budget);
+
+        let span = shard.log(call.hash).unwrap_or(&NEW_KEY).span(rule, now);
+        let grant = grant(&span, call.request);
+        let answer =
+            |span: &_| Decision::new(grant.outcome, Figures::read(span, now, call.request, grant));
+        let full = Decision::new(Outcome::TableFull, Figures::default());
+        if grant.cost == 0 {
+            return Some(answer(&span));
+        } else if !call.charges {
+            let has_room = store.has_room(&shard, call.hash, rule, now);
+            return Some(if has_room { answer(&span) } else { full });
+        }
+        loop {
+            let charge = (rule, now, grant.cost);
+            if let Some((logged, log)) =
+                shard.record(call.hash, charge, store.keys_per_shard(), &store.budget)
+            {
+                let figures = Figures::read(&log.span(rule, now), now, call.request, grant);
+                if logged.is_new_key {
+                    Counters::bump(&store.counters.claims);
+                }
+                if let Some(stub) = stub {
+                    (stub.cost, stub.owner, stub.window) = (grant.cost, logged.id, logged.time);
+                }
+                shard.clean(rule, now, CLEANING_STEPS, &store.budget);
+                return Some(Decision::new(grant.outcome, figures));
+            }
+            if !store.make_room(&mut shard, call.hash, rule, now) {
+                Counters::bump(&store.counters.refusals);
+                return Some(full);
+            }
+        }
+    }
+}
+
+/// A request worked out against one state, before anything is stored.
+struct Evaluated<'a> {
+    view: &'a View,
+    request: Request,
+    state: u64,
+    now: u64,
+    grant: Grant,
+    /// The state to store, if the call changes it.
+    charged: Option<u64>,
+}
+
+impl Evaluated<'_> {
+    #[inline]
+    fn decision(&self) -> Decision {
+        let Self { view, request, now, grant, .. } = *self;
+        let (rule, state) = (view.terms.rule, self.charged.unwrap_or(self.state));
+        match request {
+            Request::Reserve { .. } => {
+                let figures = with_gauge!(&rule, state, now, |gauge| Figures::read(
+                    &gauge, now, request, grant
+                ));
+                Decision::new(grant.outcome, figures)
+            }
+            _ => Decision::deferred(grant.outcome, rule, state, now, request.least()),
+        }
+    }
+}

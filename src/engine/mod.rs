@@ -1,0 +1,183 @@
+//! One limit over hashed keys: a policy, a clock and the stores, joined. Every public limiter is a
+//! thin face on an [`Engine`].
+
+mod change;
+mod check;
+mod decide;
+#[cfg(all(test, not(dripgate_loom)))]
+mod lock_freedom;
+mod refund;
+mod stats;
+mod terms;
+
+use std::sync::OnceLock;
+
+use crossbeam_utils::CachePadded;
+
+use crate::clock::Clock;
+use crate::error::{Error, ErrorKind};
+use crate::log_store::LogStore;
+use crate::policy::{Algorithm, Policy};
+use crate::sync::{AtomicU64, Mutex, Wakers};
+use crate::table::{Entry, Ledger, Table, WhenFull};
+pub(crate) use change::Usage;
+pub(crate) use check::Timing;
+pub(crate) use decide::{Call, Stub};
+pub(crate) use refund::{Return, TurnStatus};
+pub use stats::Stats;
+use terms::LiveTerms;
+
+/// Everything about a limiter that stays as it was built.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Settings {
+    pub name: Box<str>,
+    /// `None` for a limiter without keys.
+    pub max_keys: Option<usize>,
+    pub max_log_entries: Option<usize>,
+    pub when_full: WhenFull,
+}
+
+impl Settings {
+    pub(crate) const DEFAULT_MAX_KEYS: usize = 100_000;
+    /// 64 MiB.
+    const DEFAULT_LOG_ENTRIES: usize = 1 << 22;
+
+    pub(crate) fn new(max_keys: Option<usize>) -> Self {
+        Self {
+            name: "default".into(),
+            max_keys,
+            max_log_entries: None,
+            when_full: WhenFull::default(),
+        }
+    }
+
+    /// The cap on log entries: as set, or a default that lets every key log a few calls.
+    fn log_entries(&self) -> usize {
+        let by_keys = self.max_keys.unwrap_or(1).saturating_mul(16);
+        self.max_log_entries.unwrap_or(by_keys.max(Self::DEFAULT_LOG_ENTRIES))
+    }
+}
+
+/// Where state words live.
+enum Words {
+    /// Padded, so that charging it does not evict the policy from other cores' caches.
+    Lone(Box<CachePadded<(AtomicU64, Ledger)>>),
+    /// Allocated once a policy needs it, before that policy is announced. Checks only `get` it.
+    Keyed(OnceLock<Table>),
+}
+
+pub(crate) struct Engine {
+    terms: LiveTerms,
+    pub clock: Clock,
+    words: Words,
+    logs: OnceLock<Box<LogStore>>,
+    pub settings: Settings,
+    /// Held while the policy changes, by the changer only.
+    changing: Mutex<()>,
+    /// Waiters to wake when the policy has changed.
+    pub sleepers: Wakers,
+}
+
+impl Engine {
+    pub(crate) fn new(policy: Policy, settings: Settings, clock: Clock) -> Result<Self, Error> {
+        if settings.max_keys == Some(0) {
+            let message = "max_keys must be at least 1, such as 100000";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        let engine = Self::unprepared(policy, settings, clock);
+        engine.prepare(&policy)?;
+        Ok(engine)
+    }
+
+    /// An engine without keys, which needs no table and so cannot fail.
+    pub(crate) fn lone(policy: Policy, settings: Settings, clock: Clock) -> Self {
+        let engine = Self::unprepared(policy, Settings { max_keys: None, ..settings }, clock);
+        engine.prepare_logs(&policy);
+        engine
+    }
+
+    fn unprepared(policy: Policy, settings: Settings, clock: Clock) -> Self {
+        Self {
+            terms: LiveTerms::new(policy, clock.now(policy.algorithm())),
+            words: match settings.max_keys {
+                None => Words::Lone(Box::default()),
+                Some(_) => Words::Keyed(OnceLock::new()),
+            },
+            logs: OnceLock::new(),
+            changing: Mutex::new(()),
+            sleepers: Wakers::default(),
+            clock,
+            settings,
+        }
+    }
+
+    /// Allocates the store that `policy` needs, if it is not there yet.
+    pub(crate) fn prepare(&self, policy: &Policy) -> Result<(), Error> {
+        self.prepare_logs(policy);
+        if let (Words::Keyed(table), Some(max_keys)) = (&self.words, self.settings.max_keys)
+            && policy.algorithm().fits_a_word()
+            && table.get().is_none()
+        {
+            let allocated = Table::new(max_keys)?;
+            table.get_or_init(|| allocated);
+        }
+        Ok(())
+    }
+
+    fn prepare_logs(&self, policy: &Policy) {
+        if policy.algorithm() == Algorithm::SlidingLog {
+            let Settings { max_keys, when_full, .. } = self.settings;
+            let entries = self.settings.log_entries();
+            self.logs
+                .get_or_init(|| Box::new(LogStore::new(max_keys.unwrap_or(1), entries, when_full)));
+        }
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        self.terms.current(&self.clock).terms.policy
+    }
+
+    /// False only if the policy is certainly not a leaky bucket.
+    #[inline]
+    pub(crate) fn may_queue(&self) -> bool {
+        let version = self.terms.version();
+        !version.is_steady()
+            || self.terms.steady_algorithm() == Algorithm::LeakyBucket
+            || !self.terms.still(version)
+    }
+
+    pub(crate) fn now(&self) -> u64 {
+        self.clock.now(self.policy().algorithm())
+    }
+
+    #[inline(always)]
+    fn table(&self) -> Option<&Table> {
+        match &self.words {
+            Words::Keyed(table) => table.get(),
+            Words::Lone(_) => None,
+        }
+    }
+
+    /// The key's state word, if it has one.
+    #[inline(always)]
+    fn find(&self, hash: u64) -> Option<Entry<'_>> {
+        match &self.words {
+            Words::Keyed(table) => table.get()?.find(hash),
+            Words::Lone(lone) => Some(Entry::lone(&lone.0)),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, hash: u64) {
+        if let Some(table) = self.table() {
+            table.prefetch(hash);
+        }
+    }
+
+    fn ledger(&self, hash: u64) -> Option<&Ledger> {
+        match &self.words {
+            Words::Keyed(table) => table.get()?.ledger(hash),
+            Words::Lone(lone) => Some(&lone.1),
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The policy in force, which checks read without a lock while another thread changes it.
+//!
+//! Each policy has an *epoch*. The version is twice the epoch while steady, and one less while the
+//! change to that epoch is under way.
+//!
+//! - **P1.** While the version is even, `steady` is not written and every live word is sealed for
+//!   the current epoch. While it is odd, `change` is not written, and a word may still be sealed
+//!   for the epoch before. So there is always one whole record to read, whoever is frozen.
+//! - **P2.** A call loads the version, then its word, then the clock, then the version again, and
+//!   acts only if the two versions agree.
+//! - **P3.** The switch time is read after the change is announced, by whichever thread gets there
+//!   first. With P2, no call decided under the old policy is later than it.
+//! - **P4.** A change ends only after its sweep has resealed or freed every word and cancelled
+//!   every pending insert. A seal mixes in the whole epoch, so a late CAS from an old one fails.
+
+use crate::algorithm::{Rule, bucket};
+use crate::clock::Clock;
+use crate::policy::{Algorithm, Policy};
+use crate::sync::{AtomicU64, Ordering, fence};
+
+/// With the version, marks a switch time that is not fixed yet. No time has this bit.
+const UNFIXED: u64 = 1 << 63;
+/// The bit of a payload that tells the two epochs of a change apart.
+const PARITY: u64 = 1 << 63;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Version(u64);
+
+impl Version {
+    #[inline(always)]
+    pub(super) fn is_steady(self) -> bool {
+        self.0 & 1 == 0
+    }
+
+    #[inline(always)]
+    fn epoch(self) -> u64 {
+        self.0.wrapping_add(1) >> 1
+    }
+
+    /// XOR between a state and its payload.
+    #[inline(always)]
+    pub(super) fn seal(self) -> u64 {
+        Self::seal_of(self.epoch())
+    }
+
+    /// The parity, and a mix that spares the rest of the top byte as the table requires.
+    #[inline(always)]
+    fn seal_of(epoch: u64) -> u64 {
+        epoch << 63 | epoch.wrapping_mul(0xD6E8_FEB8_6659_FD93) >> 8
+    }
+}
+
+/// All that one epoch's calls need to know.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub rule: Rule,
+    pub policy: Policy,
+    /// Counts the changes that reset every key.
+    pub era: u64,
+    /// Tokens minted under earlier epochs, by which a receipt finds its place after a change.
+    pub minted_before: u128,
+}
+
+impl Terms {
+    fn first(policy: Policy, start: u64, era: u64) -> Self {
+        Self { rule: Rule::new(&policy, start), policy, era, minted_before: 0 }
+    }
+
+    fn followed_by(&self, policy: Policy, switch: u64, era: u64) -> Self {
+        let mut next = Self::first(policy, switch, era);
+        if self.rule.algorithm.is_bucket() {
+            let minted = bucket::tokens_minted(&self.rule, switch);
+            next.minted_before = self.minted_before.wrapping_add(minted);
+        }
+        next
+    }
+}
+
+/// Words that are read optimistically. Relaxed: the fences around the version order them.
+struct Cells<const N: usize>([AtomicU64; N]);
+
+impl<const N: usize> Cells<N> {
+    fn new(words: [u64; N]) -> Self {
+        Self(words.map(AtomicU64::new))
+    }
+
+    #[inline(always)]
+    fn load(&self) -> [u64; N] {
+        std::array::from_fn(|index| self.0[index].load(Ordering::Relaxed))
+    }
+
+    fn store(&self, words: [u64; N]) {
+        self.0.iter().zip(words).for_each(|(cell, word)| cell.store(word, Ordering::Relaxed));
+    }
+}
+
+#[repr(C)]
+struct TermCells {
+    rule: Cells<5>,
+    policy: Cells<4>,
+    history: Cells<3>,
+}
+
+impl TermCells {
+    fn new(terms: &Terms) -> Self {
+        let cells = Self {
+            rule: Cells::new([0; 5]),
+            policy: Cells::new([0; 4]),
+            history: Cells::new([0; 3]),
+        };
+        cells.store(terms);
+        cells
+    }
+
+    #[inline]
+    fn load(&self) -> Terms {
+        let [era, high, low] = self.history.load();
+        Terms {
+            rule: Rule::from_words(self.rule.load()),
+            policy: Policy::from_words(self.policy.load()),
+            era,
+            minted_before: u128::from(high) << 64 | u128::from(low),
+        }
+    }
+
+    fn store(&self, terms: &Terms) {
+        self.rule.store(terms.rule.to_words());
+        self.policy.store(terms.policy.to_words());
+        self.history.store([
+            terms.era,
+            (terms.minted_before >> 64) as u64,
+            terms.minted_before as u64,
+        ]);
+    }
+}
+
+/// The record of the change under way.
+struct Change {
+    from: TermCells,
+    to: Cells<4>,
+    era: Cells<1>,
+    switch: AtomicU64,
+}
+
+/// The terms as of one version.
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    pub version: Version,
+    pub terms: Terms,
+    /// During a change that carries usage over: the rule before, and the switch time.
+    carried: Option<(Rule, u64)>,
+}
+
+impl View {
+    /// Whether the payload is still sealed for the epoch before.
+    #[inline]
+    pub(super) fn is_stale(&self, payload: u64) -> bool {
+        (payload ^ self.version.seal()) & PARITY != 0
+    }
+
+    /// The state in a payload, in terms of the current rule.
+    #[inline]
+    pub(super) fn open(&self, payload: u64) -> u64 {
+        if !self.is_stale(payload) {
+            return payload ^ self.version.seal();
+        }
+        let state = payload ^ Version::seal_of(self.version.epoch().wrapping_sub(1));
+        self.carried.map_or(0, |(rule, switch)| rule.carry(state, switch, &self.terms.rule))
+    }
+}
+
+/// The version and the rule come first, so that a check reads one cache line of this.
+#[repr(C, align(64))]
+pub(super) struct LiveTerms {
+    version: AtomicU64,
+    steady: TermCells,
+    change: Change,
+}
+
+impl LiveTerms {
+    pub(super) fn new(policy: Policy, start: u64) -> Self {
+        let terms = Terms::first(policy, start, 0);
+        let change = Change {
+            from: TermCells::new(&terms),
+            to: Cells::new(policy.to_words()),
+            era: Cells::new([0]),
+            switch: AtomicU64::new(start),
+        };
+        Self { version: AtomicU64::new(0), steady: TermCells::new(&terms), change }
+    }
+
+    #[inline(always)]
+    pub(super) fn version(&self) -> Version {
+        // Acquire: shows the record, and the sweep, that this version published.
+        Version(self.version.load(Ordering::Acquire))
+    }
+
+    /// Whether all that was loaded since `version` belongs to it (P2).
+    #[inline(always)]
+    pub(super) fn still(&self, version: Version) -> bool {
+        // Acquire: if a load saw a newer record, the load below sees a newer version.
+        fence(Ordering::Acquire);
+        // SeqCst: falls after a manual clock's reading in the one order that P3 argues from.
+        self.version.load(Ordering::SeqCst) == version.0
+    }
+
+    /// The steady algorithm, to be trusted only after [`still`](Self::still).
+    #[inline(always)]
+    pub(super) fn steady_algorithm(&self) -> Algorithm {
+        // Relaxed: see `Cells`.
+        Algorithm::from_code(self.steady.rule.0[0].load(Ordering::Relaxed))
+    }
+
+    /// The steady rule, to be trusted only after [`still`](Self::still).
+    #[inline(always)]
+    pub(super) fn steady_rule(&self, algorithm: Algorithm) -> Rule {
+        let [_, origin, scale, unit, capacity] = &self.steady.rule.0;
+        // Relaxed: see `Cells`.
+        let load = |cell: &AtomicU64| cell.load(Ordering::Relaxed);
+        let (origin, scale) = (load(origin), load(scale));
+        Rule { algorithm, origin, scale, unit: load(unit), capacity: load(capacity) }
+    }
+
+    /// The terms in force. It repeats only when a change has moved on meanwhile.
+    #[inline]
+    pub(super) fn current(&self, clock: &Clock) -> View {
+        loop {
+            let version = self.version();
+            if version.is_steady() {
+                let terms = self.steady.load();
+                if self.still(version) {
+                    return View { version, terms, carried: None };
+                }
+            } else if let Some(view) = self.during_change(version, clock) {
+                return view;
+            }
+        }
+    }
+
+    #[cold]
+    fn during_change(&self, version: Version, clock: &Clock) -> Option<View> {
+        let Change { from, to, era, switch } = &self.change;
+        let (from, to, [era]) = (from.load(), Policy::from_words(to.load()), era.load());
+        // Acquire, here and below: our own clock reading then follows the switch time.
+        let mut time = switch.load(Ordering::Acquire);
+        if time == UNFIXED | version.0 {
+            // SeqCst: the announcement is visible to all before the clock is read (P3).
+            fence(Ordering::SeqCst);
+            let now = clock.now(to.algorithm());
+            let fixed = switch.compare_exchange(time, now, Ordering::AcqRel, Ordering::Acquire);
+            time = fixed.map_or_else(|other| other, |_| now);
+        }
+        self.still(version).then(|| View {
+            version,
+            terms: from.followed_by(to, time, era),
+            carried: (era == from.era).then_some((from.rule, time)),
+        })
+    }
+
+    /// Puts `policy` in force and runs `sweep` under it. One thread at a time may call this.
+    pub(super) fn change(
+        &self,
+        policy: Policy,
+        resets: bool,
+        clock: &Clock,
+        sweep: impl FnOnce(&View),
+    ) {
+        let View { version: Version(steady), terms, .. } = self.current(clock);
+        // Release: whoever reads the writes below also sees that the last change has ended.
+        fence(Ordering::Release);
+        self.change.from.store(&terms);
+        self.change.to.store(policy.to_words());
+        self.change.era.store([terms.era + u64::from(resets)]);
+        // Relaxed: published with the rest of the record.
+        self.change.switch.store(UNFIXED | (steady + 1), Ordering::Relaxed);
+        // SeqCst: publishes the record, and takes its place in the order of `still`.
+        self.version.store(steady + 1, Ordering::SeqCst);
+        // SeqCst: either the sweep sees a pending insert, or that insert sees this version (P4).
+        // As a release it also keeps the writes to `steady` behind the announcement (P1).
+        fence(Ordering::SeqCst);
+
+        let view = self.current(clock);
+        sweep(&view);
+        self.steady.store(&view.terms);
+        // SeqCst: publishes `steady` and the sweep, in the order of `still`.
+        self.version.store(steady + 2, Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,60 @@
+//! The crate's one error type.
+
+use std::fmt;
+
+/// A policy, limiter or change that was turned down. Checks never return one.
+///
+/// The message names the cause and what to write instead.
+///
+/// ```
+/// use dripgate::{ErrorKind, Policy};
+///
+/// let error = "0/s".parse::<Policy>().unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::InvalidPolicy);
+/// assert!(error.to_string().contains("count must be at least 1"));
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Policy text that cannot be read, or numbers outside the supported range.
+    InvalidPolicy,
+    /// A setting other than a policy is wrong.
+    InvalidConfig,
+    /// The table's memory could not be allocated.
+    OutOfMemory,
+    /// What keys have used has no meaning under the new policy.
+    CannotCarryOver,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+// `unwrap` and `main` print this form, so it leads with the message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({:?})", self.message, self.kind)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,89 @@
+//! Settings for a limiter that is not built yet.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::{DirectLimiter, Limiter};
+use crate::clock::Clock;
+use crate::engine::{Engine, Settings};
+use crate::error::{Error, ErrorKind};
+use crate::policy::Policy;
+use crate::table::WhenFull;
+
+/// Builds an `L`, which is a [`Limiter`] or a [`DirectLimiter`].
+#[must_use = "a builder does nothing until `build`"]
+pub struct Builder<L> {
+    policy: Policy,
+    settings: Settings,
+    clock: Option<Clock>,
+    builds: PhantomData<fn() -> L>,
+}
+
+impl<L> Builder<L> {
+    pub(super) fn new(policy: Policy, max_keys: Option<usize>) -> Self {
+        Self { policy, settings: Settings::new(max_keys), clock: None, builds: PhantomData }
+    }
+
+    /// Reads the time from `clock`, such as a [`ManualClock`](crate::ManualClock).
+    pub fn clock(self, clock: impl Into<Clock>) -> Self {
+        Self { clock: Some(clock.into()), ..self }
+    }
+
+    /// What refusals, headers and metrics call this limit. The default is `default`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into().into();
+        self
+    }
+
+    /// Caps the entries, of 16 bytes each, that a sliding log keeps for all keys together. An
+    /// admitted call takes one for as long as it counts.
+    ///
+    /// The default is 16 per key of `max_keys`, and at least 4,194,304 (64 MiB). Memory is taken
+    /// only as traffic needs it. Other algorithms ignore this.
+    pub fn max_log_entries(mut self, entries: usize) -> Self {
+        self.settings.max_log_entries = Some(entries);
+        self
+    }
+
+    fn engine(self) -> Result<Engine, Error> {
+        if self.settings.max_log_entries == Some(0) {
+            let message = "max_log_entries must be at least 1, such as 1000000";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        Engine::new(self.policy, self.settings, self.clock.unwrap_or_default())
+    }
+}
+
+impl<K: ?Sized> Builder<Limiter<K>> {
+    /// How many keys may be in debt at one time; 100,000 by default. The table takes about 33
+    /// bytes for each when it is built, and never grows.
+    pub fn max_keys(mut self, max_keys: usize) -> Self {
+        self.settings.max_keys = Some(max_keys);
+        self
+    }
+
+    /// What happens to a new key when there is no room.
+    pub fn when_full(mut self, when_full: WhenFull) -> Self {
+        self.settings.when_full = when_full;
+        self
+    }
+
+    /// Allocates the table. Fails if a size is zero or the memory is not there.
+    pub fn build(self) -> Result<Limiter<K>, Error> {
+        self.engine().map(Limiter::on)
+    }
+}
+
+impl Builder<DirectLimiter> {
+    /// Makes the limiter. Fails if a size is zero.
+    pub fn build(self) -> Result<DirectLimiter, Error> {
+        self.engine().map(DirectLimiter::on)
+    }
+}
+
+impl<L> fmt::Debug for Builder<L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("Builder");
+        builder.field("policy", &self.policy).field("settings", &self.settings).finish()
+    }
+}

@@ -1,0 +1,64 @@
+//! One limit with no key.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use super::operations::{management, operations};
+use super::{Builder, Limit};
+use crate::clock::Clock;
+use crate::engine::{Engine, Settings};
+use crate::policy::Policy;
+
+/// One limit with no key: a single atomic word. Clones are cheap and share their state.
+///
+/// ```
+/// use dripgate::DirectLimiter;
+///
+/// let global = DirectLimiter::new("100/min".parse()?);
+/// assert!(global.check_n(100).is_allowed());
+/// assert!(!global.check_n(100).is_allowed());
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct DirectLimiter {
+    engine: Arc<Engine>,
+}
+
+impl DirectLimiter {
+    /// A limiter on the system's clock.
+    pub fn new(policy: Policy) -> Self {
+        Self::on(Engine::lone(policy, Settings::new(None), Clock::default()))
+    }
+
+    /// Starts a limiter with other settings.
+    pub fn builder(policy: Policy) -> Builder<Self> {
+        Builder::new(policy, None)
+    }
+
+    pub(super) fn on(engine: Engine) -> Self {
+        Self { engine: Arc::new(engine) }
+    }
+
+    operations!();
+
+    /// This limit, to check together with others in [`check_all`](crate::check_all).
+    #[inline]
+    pub fn limit(&self) -> Limit<'_> {
+        Limit::new(self.name(), Cow::Borrowed(&self.engine), 0)
+    }
+
+    management!();
+
+    #[inline(always)]
+    fn route<R>(&self, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
+        call(&self.engine, 0)
+    }
+}
+
+impl fmt::Debug for DirectLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut limiter = f.debug_struct("DirectLimiter");
+        limiter.field("name", &self.name()).field("policy", &self.policy()).finish_non_exhaustive()
+    }
+}

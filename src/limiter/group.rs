@@ -1,0 +1,214 @@
+//! Several limits on one call, all or nothing.
+//!
+//! All are peeked first, so that an ordinary refusal writes nothing. Then each is charged, and if
+//! one has filled meanwhile those before it are refunded.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Charge, Receipt};
+use crate::algorithm::{Figures, Outcome, Patience, Request};
+use crate::decision::Decision;
+use crate::engine::{Call, Engine, Return, Stub};
+use crate::policy::Policy;
+
+const UNLIMITED: Decision = Decision::new(
+    Outcome::Allowed,
+    Figures { remaining: u64::MAX, retry_after: 0, reset_after: 0, refill_after: 0, delay: 0 },
+);
+
+/// One key of one limiter, as a member of [`check_all`] or [`acquire_all`].
+pub struct Limit<'a> {
+    name: &'a str,
+    engine: Cow<'a, Arc<Engine>>,
+    hash: u64,
+    fixed_cost: Option<u64>,
+    queues: bool,
+    decision: Option<Decision>,
+    stub: Stub,
+}
+
+impl<'a> Limit<'a> {
+    #[inline]
+    pub(crate) fn new(name: &'a str, engine: Cow<'a, Arc<Engine>>, hash: u64) -> Self {
+        let stub = Stub::default();
+        Self { name, engine, hash, fixed_cost: None, queues: false, decision: None, stub }
+    }
+
+    /// Charges this limit `cost` whatever the call's cost, and leaves it out when the receipt is
+    /// settled: requests per minute beside tokens per minute.
+    #[must_use]
+    pub fn fixed_cost(self, cost: u64) -> Self {
+        Self { fixed_cost: Some(cost), ..self }
+    }
+
+    /// If the policy is a leaky bucket, joins its queue, so that the call may be admitted with a
+    /// [`delay`](Decision::delay). Other algorithms are checked as usual.
+    #[must_use]
+    pub fn queued(self) -> Self {
+        Self { queues: true, ..self }
+    }
+
+    /// The limiter's name.
+    pub fn name(&self) -> &'a str {
+        self.name
+    }
+
+    /// The key's tier, if the limiter has tiers. A per-key policy's is `custom`.
+    pub fn tier(&self) -> Option<&str> {
+        matches!(self.engine, Cow::Owned(_)).then(|| &*self.engine.settings.name)
+    }
+
+    /// The policy in force for the key.
+    pub fn policy(&self) -> Policy {
+        self.engine.policy()
+    }
+
+    /// What this limit alone said to the last call that it was part of.
+    pub fn decision(&self) -> Option<Decision> {
+        self.decision
+    }
+
+    #[inline]
+    fn request(&self, cost: u64) -> Request {
+        let cost = self.fixed_cost.unwrap_or(cost);
+        if self.queues && self.engine.may_queue() {
+            Request::Reserve { cost, patience: Patience::Queue }
+        } else {
+            Request::check(cost)
+        }
+    }
+
+    fn peek(&mut self, cost: u64) -> bool {
+        let decision = self.engine.decide(Call::peek(self.hash, self.request(cost)), None);
+        self.decision.insert(decision).is_allowed()
+    }
+
+    fn charge(&mut self, cost: u64) -> bool {
+        let call = Call::new(self.hash, self.request(cost));
+        self.decision.insert(self.engine.decide(call, Some(&mut self.stub))).is_allowed()
+    }
+}
+
+impl fmt::Debug for Limit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut limit = f.debug_struct("Limit");
+        limit.field("name", &self.name).field("decision", &self.decision).finish_non_exhaustive()
+    }
+}
+
+/// What several limits said together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a limit does nothing unless its decision is obeyed"]
+pub struct Verdict<'a> {
+    decision: Decision,
+    refuser: Option<(usize, &'a str)>,
+}
+
+impl<'a> Verdict<'a> {
+    /// Whether every limit admitted the call.
+    pub fn is_allowed(&self) -> bool {
+        self.decision.is_allowed()
+    }
+
+    /// If refused, the decision of the limit with the longest wait, or of one for which waiting
+    /// cannot help. If admitted, that of the limit with least remaining, with the longest delay.
+    pub fn decision(&self) -> Decision {
+        self.decision
+    }
+
+    /// The name of the limiter whose refusal [`decision`](Self::decision) is.
+    pub fn refused_by(&self) -> Option<&'a str> {
+        self.refuser.map(|(_, name)| name)
+    }
+
+    /// The position of that limit among those given.
+    pub fn refused_at(&self) -> Option<usize> {
+        self.refuser.map(|(index, _)| index)
+    }
+
+    fn of(limits: &[Limit<'a>]) -> Self {
+        let decisions = || limits.iter().map(|limit| limit.decision.unwrap_or(UNLIMITED));
+        let refusals = decisions().enumerate().filter(|(_, decision)| !decision.is_allowed());
+        // Reversed, so that the first of equals is named.
+        let longest = refusals
+            .rev()
+            .max_by_key(|(_, refusal)| refusal.retry_after().unwrap_or(Duration::MAX));
+        if let Some((index, decision)) = longest {
+            return Self { decision, refuser: limits.get(index).map(|limit| (index, limit.name)) };
+        }
+        let mut decision = decisions().min_by_key(Decision::remaining).unwrap_or(UNLIMITED);
+        let delay = decisions().map(|decision| decision.delay()).max().unwrap_or_default();
+        if delay > decision.delay() {
+            let figures = Figures { delay: crate::clock::nanos(delay), ..decision.figures() };
+            decision = Decision::new(Outcome::Allowed, figures);
+        }
+        Self { decision, refuser: None }
+    }
+}
+
+/// Charges `cost` to every limit, or to none. It allocates nothing.
+///
+/// ```
+/// use dripgate::{DirectLimiter, Limiter, check_all};
+///
+/// let hourly = Limiter::<str>::builder("2/h".parse()?).name("hourly").build()?;
+/// let global = DirectLimiter::builder("1000/s".parse()?).name("global").build()?;
+///
+/// assert!(check_all([hourly.limit("alice"), global.limit()], 2).is_allowed());
+/// let verdict = check_all([hourly.limit("alice"), global.limit()], 1);
+/// assert_eq!(verdict.refused_by(), Some("hourly"));
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+///
+/// Pass `&mut` limits to read each one's own [`decision`](Limit::decision) afterwards. If another
+/// thread fills a limit midway, the charges already made are rolled back; until then they can
+/// refuse other calls.
+pub fn check_all<'a>(mut limits: impl AsMut<[Limit<'a>]>, cost: u64) -> Verdict<'a> {
+    let limits = limits.as_mut();
+    if let [only] = limits
+        && let Request::Take { least, .. } = only.request(cost)
+    {
+        let decision = *only.decision.insert(only.engine.check(only.hash, least));
+        return Verdict { decision, refuser: (!decision.is_allowed()).then_some((0, only.name)) };
+    }
+    charge_all(limits, cost)
+}
+
+/// [`check_all`] with one [`Receipt`] for all the limits. The error is the refusal.
+pub fn acquire_all<'a>(
+    mut limits: impl AsMut<[Limit<'a>]>,
+    cost: u64,
+) -> Result<Receipt, Verdict<'a>> {
+    let limits = limits.as_mut();
+    let verdict = charge_all(limits, cost);
+    if !verdict.is_allowed() {
+        return Err(verdict);
+    }
+    let charges = limits.iter().map(|limit| Charge {
+        engine: Arc::clone(&limit.engine),
+        stub: limit.stub,
+        is_fixed: limit.fixed_cost.is_some(),
+    });
+    Ok(Receipt::new(verdict.decision, cost, charges))
+}
+
+fn charge_all<'a>(limits: &mut [Limit<'a>], cost: u64) -> Verdict<'a> {
+    let all_fit = limits.len() == 1
+        || limits.iter_mut().map(|limit| limit.peek(cost)).filter(|fits| !fits).count() == 0;
+    if !all_fit {
+        for limit in limits.iter() {
+            if limit.decision.is_some_and(|peeked| peeked.outcome() == Outcome::TableFull) {
+                limit.engine.count_table_full(limit.hash);
+            }
+        }
+    } else if let Some(refused) = limits.iter_mut().position(|limit| !limit.charge(cost)) {
+        for limit in limits.iter_mut().take(refused).rev() {
+            limit.engine.refund(&limit.stub, Return::Tokens(u64::MAX));
+            limit.peek(cost);
+        }
+    }
+    Verdict::of(limits)
+}

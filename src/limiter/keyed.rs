@@ -1,0 +1,151 @@
+//! One limit for each key.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::operations::{management, operations};
+use super::{Builder, Limit};
+use crate::decision::Decision;
+use crate::engine::{Engine, Settings, Timing};
+use crate::policy::Policy;
+use crate::sync::key_hasher;
+
+/// How many calls of a batch are hashed and prefetched before the first is decided.
+const BATCH_CHUNK: usize = 64;
+
+/// One limit for each key, in fixed memory. Clones are cheap and share their state.
+///
+/// ```
+/// use dripgate::Limiter;
+///
+/// let limiter = Limiter::<str>::builder("2/min".parse()?).max_keys(10_000).build()?;
+/// assert!(limiter.check("alice").is_allowed());
+/// assert!(limiter.check("alice").is_allowed());
+/// assert!(!limiter.check("alice").is_allowed());
+/// assert!(limiter.check("bob").is_allowed());
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+///
+/// Keys are hashed and never stored. So `K` needs only [`Hash`], and a compound key can borrow its
+/// parts for the length of one call:
+///
+/// ```
+/// use dripgate::Limiter;
+/// use std::net::IpAddr;
+///
+/// struct Logins {
+///     limiter: Limiter<(IpAddr, &'static str)>,
+/// }
+///
+/// impl Logins {
+///     fn may_try(&self, address: IpAddr, user: &str) -> bool {
+///         self.limiter.check(&(address, user)).is_allowed()
+///     }
+/// }
+/// ```
+pub struct Limiter<K: ?Sized> {
+    engine: Arc<Engine>,
+    hasher: ahash::RandomState,
+    /// Covariant, which is what lets a `'static` part of a key stand for a shorter borrow.
+    keys: PhantomData<fn() -> Box<K>>,
+}
+
+impl<K: ?Sized> Limiter<K> {
+    /// A limiter with the builder's defaults: 100,000 keys and the system's clock.
+    ///
+    /// # Panics
+    ///
+    /// If its 3.3 MB cannot be allocated. [`builder`](Self::builder) returns an error instead.
+    pub fn new(policy: Policy) -> Self {
+        Self::builder(policy).build().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// Starts a limiter with other settings.
+    pub fn builder(policy: Policy) -> Builder<Self> {
+        Builder::new(policy, Some(Settings::DEFAULT_MAX_KEYS))
+    }
+
+    pub(super) fn on(engine: Engine) -> Self {
+        Self { engine: Arc::new(engine), hasher: key_hasher(), keys: PhantomData }
+    }
+
+    management!();
+}
+
+impl<K: Hash + ?Sized> Limiter<K> {
+    operations!(key: &K);
+
+    /// This key's limit, to check together with others in [`check_all`](crate::check_all).
+    #[inline]
+    pub fn limit(&self, key: &K) -> Limit<'_> {
+        Limit::new(self.name(), Cow::Borrowed(&self.engine), self.hasher.hash_one(key))
+    }
+
+    /// Decides many `(key, cost)` calls as [`check_n`](Self::check_n) would in that order, and
+    /// hands each decision to `decided` with its position. It allocates nothing.
+    ///
+    /// This is several times faster on a large table, because memory is fetched ahead and up to 64
+    /// admissions share a clock reading. Keep `decided` short, so that the reading stays fresh.
+    ///
+    /// ```
+    /// use dripgate::Limiter;
+    ///
+    /// let limiter = Limiter::<u32>::new("1/min".parse()?);
+    /// let sources = [7, 8, 7];
+    /// let mut admitted = [false; 3];
+    /// limiter.check_batch(sources.iter().map(|source| (source, 1)), |index, decision| {
+    ///     admitted[index] = decision.is_allowed();
+    /// });
+    /// assert_eq!(admitted, [true, true, false]);
+    /// # Ok::<(), dripgate::Error>(())
+    /// ```
+    #[inline]
+    pub fn check_batch<'k>(
+        &self,
+        calls: impl IntoIterator<Item = (&'k K, u64)>,
+        mut decided: impl FnMut(usize, Decision),
+    ) where
+        K: 'k,
+    {
+        let (engine, mut calls) = (&*self.engine, calls.into_iter());
+        let mut chunk = [(0, 0); BATCH_CHUNK];
+        let mut position = 0;
+        loop {
+            let mut filled = 0;
+            for (place, (key, cost)) in chunk.iter_mut().zip(&mut calls) {
+                *place = (self.hasher.hash_one(key), cost);
+                engine.prefetch(place.0);
+                filled += 1;
+            }
+            let mut reading = None;
+            for &(hash, cost) in chunk.iter().take(filled) {
+                decided(position, engine.check_timed(hash, cost, Timing::Shared(&mut reading)));
+                position += 1;
+            }
+            if filled < BATCH_CHUNK {
+                return;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
+        call(&self.engine, self.hasher.hash_one(key))
+    }
+}
+
+impl<K: ?Sized> Clone for Limiter<K> {
+    fn clone(&self) -> Self {
+        Self { engine: self.engine.clone(), hasher: self.hasher.clone(), keys: PhantomData }
+    }
+}
+
+impl<K: ?Sized> fmt::Debug for Limiter<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut limiter = f.debug_struct("Limiter");
+        limiter.field("name", &self.name()).field("policy", &self.policy()).finish_non_exhaustive()
+    }
+}

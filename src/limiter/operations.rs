@@ -1,0 +1,160 @@
+//! The calls that every limiter has, written once so that their names and meanings agree.
+
+/// Defines the per-key calls. The type supplies `route(key, |engine, hash| ...)` and `name()`.
+macro_rules! operations {
+    ($($key:ident: $key_type:ty)?) => {
+        /// Decides a call of cost 1, and charges it if it is admitted.
+        #[inline]
+        pub fn check(&self $(, $key: $key_type)?) -> $crate::Decision {
+            self.check_n($($key,)? 1)
+        }
+
+        /// Decides a call of `cost`, and charges all of it or none. Cost 0 always passes.
+        #[inline]
+        pub fn check_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
+            self.route($($key,)? |engine, hash| engine.check(hash, cost))
+        }
+
+        /// [`check_n`](Self::check_n) at a time that the caller already has, which saves reading
+        /// the clock. Take `now` from [`Limiter::now`](crate::Limiter::now) or its like, once per
+        /// turn of an event loop.
+        ///
+        /// A time that is stale by `s` can refuse a call that fits, makes waits up to `s` too
+        /// long, and dates the charge `s` early, so a key can get `s` of refill twice after
+        /// idling. It never rewinds a key. A time in the future admits early, and can take the
+        /// slot of any key that will have recovered by then.
+        #[inline]
+        pub fn check_at(
+            &self,
+            $($key: $key_type,)?
+            cost: u64,
+            now: ::std::time::Duration,
+        ) -> $crate::Decision {
+            let timing = $crate::engine::Timing::Given($crate::clock::nanos(now));
+            self.route($($key,)? |engine, hash| engine.check_timed(hash, cost, timing))
+        }
+
+        /// [`peek_n`](Self::peek_n) at cost 1.
+        pub fn peek(&self $(, $key: $key_type)?) -> $crate::Decision {
+            self.peek_n($($key,)? 1)
+        }
+
+        /// Whether a call of `cost` would be admitted. Nothing is charged or stored, so
+        /// `remaining` is what fits now.
+        pub fn peek_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
+            let request = $crate::algorithm::Request::check(cost);
+            self.route($($key,)? |engine, hash| {
+                engine.decide($crate::engine::Call::peek(hash, request), None)
+            })
+        }
+
+        /// Charges as much of `most` as fits now, and returns how much that was.
+        #[must_use = "only the returned cost was admitted"]
+        pub fn take_up_to(&self, $($key: $key_type,)? most: u64) -> u64 {
+            let request = $crate::algorithm::Request::Take { least: most.min(1), most };
+            self.route($($key,)? |engine, hash| {
+                let mut stub = $crate::engine::Stub::default();
+                let _ = engine.decide($crate::engine::Call::new(hash, request), Some(&mut stub));
+                stub.cost
+            })
+        }
+
+        /// Charges `cost` after the fact, into debt if it does not fit. A bucket's debt lasts
+        /// until it has refilled, and a window's until that window stops counting.
+        ///
+        /// The decision is allowed if the charge was recorded, which only a full table or
+        /// `blocked` prevents.
+        pub fn charge(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
+            let request = $crate::algorithm::Request::Charge(cost);
+            self.route($($key,)? |engine, hash| {
+                engine.decide($crate::engine::Call::new(hash, request), None)
+            })
+        }
+
+        /// [`check_n`](Self::check_n) with a [`Receipt`](crate::Receipt), by which the actual
+        /// cost is settled later. The error is the refusal.
+        pub fn acquire(
+            &self,
+            $($key: $key_type,)?
+            cost: u64,
+        ) -> Result<$crate::Receipt, $crate::Decision> {
+            let request = $crate::algorithm::Request::check(cost);
+            self.route($($key,)? |engine, hash| $crate::Receipt::request(engine, hash, request))
+        }
+
+        /// Reserves a turn: the call may go after [`Receipt::delay`](crate::Receipt::delay).
+        ///
+        /// A leaky bucket refuses when its queue is full. A token bucket gives a turn however far
+        /// ahead, even for a cost above the burst. Windows have no turns, so there this is
+        /// [`acquire`](Self::acquire).
+        pub fn reserve(
+            &self,
+            $($key: $key_type,)?
+            cost: u64,
+        ) -> Result<$crate::Receipt, $crate::Decision> {
+            let patience = $crate::algorithm::Patience::QueueOrDebt;
+            let request = $crate::algorithm::Request::Reserve { cost, patience };
+            self.route($($key,)? |engine, hash| $crate::Receipt::request(engine, hash, request))
+        }
+
+        /// Waits until a call of `cost` may go. See [`Wait`](crate::Wait).
+        pub fn wait(&self, $($key: $key_type,)? cost: u64) -> $crate::Wait {
+            self.route($($key,)? |engine, hash| $crate::Wait::new(engine.clone(), hash, cost))
+        }
+
+        /// A [`Lease`](crate::Lease) that takes `block` tokens at a time, for one thread to spend.
+        pub fn lease(&self, $($key: $key_type,)? block: u64) -> $crate::Lease {
+            self.route($($key,)? |engine, hash| $crate::Lease::new(engine.clone(), hash, block))
+        }
+
+        /// Forgets what has been used. Receipts from before refund nothing.
+        pub fn reset(&self $(, $key: $key_type)?) {
+            self.route($($key,)? |engine, hash| engine.reset(hash))
+        }
+    };
+}
+pub(crate) use operations;
+
+/// Defines the calls on a whole limiter that has one `engine`.
+macro_rules! management {
+    () => {
+        /// The name given to the builder.
+        pub fn name(&self) -> &str {
+            &self.engine.settings.name
+        }
+
+        /// The policy in force.
+        pub fn policy(&self) -> $crate::Policy {
+            self.engine.policy()
+        }
+
+        /// Changes the policy for every clone. What has been used carries over, and nothing
+        /// refills.
+        ///
+        /// A bucket's count, period and burst can all change by any amount, and a window's count.
+        /// Anything else fails with [`CannotCarryOver`](crate::ErrorKind::CannotCarryOver). Checks
+        /// go on without waiting while this thread makes one pass over the table.
+        pub fn set_policy(&self, policy: $crate::Policy) -> Result<(), $crate::Error> {
+            self.engine.change_policy(policy, $crate::engine::Usage::Carry)
+        }
+
+        /// Changes to any policy and forgets all that has been used. Fails only if that needs a
+        /// table for the first time and the memory is not there.
+        pub fn replace_policy(&self, policy: $crate::Policy) -> Result<(), $crate::Error> {
+            self.engine.change_policy(policy, $crate::engine::Usage::Reset)
+        }
+
+        /// The time on this limiter's clock, since the Unix epoch, for
+        /// [`check_at`](Self::check_at).
+        pub fn now(&self) -> ::std::time::Duration {
+            ::std::time::Duration::from_nanos(self.engine.now())
+        }
+
+        /// How full the limiter is. This reads every slot, so call it now and then, not per
+        /// request. It delays no check, except briefly on a sliding log.
+        pub fn stats(&self) -> $crate::Stats {
+            self.engine.stats()
+        }
+    };
+}
+pub(crate) use management;

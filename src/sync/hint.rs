@@ -1,0 +1,61 @@
+//! Hints to the processor and the kernel. None reads or changes memory, and this is the crate's
+//! only `unsafe`.
+
+use std::mem::MaybeUninit;
+
+/// Starts loading the cache line that holds `value`.
+#[inline(always)]
+pub(crate) fn prefetch<T>(value: &T) {
+    let address = std::ptr::from_ref(value);
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch cannot fault, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    // SAFETY: a prefetch cannot fault and changes no register or flag.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Waits for earlier loads. Reading the cycle counter is not a memory access, so without this the
+/// processor may do it first.
+#[inline(always)]
+pub(crate) fn finish_loads() {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: the fence has no operands, and SSE2 is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+    }
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    // SAFETY: the barriers have no operands and change no register or flag.
+    unsafe {
+        std::arch::asm!("dsb ld", "isb", options(nostack, preserves_flags));
+    }
+}
+
+/// Asks for huge pages behind memory that is not yet touched. A refusal changes only the speed.
+pub(crate) fn advise_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
+    #[cfg(all(target_os = "linux", not(miri)))]
+    {
+        use std::ffi::{c_int, c_void};
+
+        const HUGE_PAGE: usize = 2 << 20;
+        const MADV_HUGEPAGE: c_int = 14;
+        // SAFETY: this is the signature of `madvise` in the C library that std links.
+        unsafe extern "C" {
+            fn madvise(address: *mut c_void, length: usize, advice: c_int) -> c_int;
+        }
+
+        let start = memory.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(HUGE_PAGE);
+        let length = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        if length > 0 {
+            // SAFETY: the range lies inside `memory`, and this advice leaves its contents alone.
+            unsafe { madvise(start.wrapping_add(skipped).cast(), length, MADV_HUGEPAGE) };
+        }
+    }
+    let _ = memory;
+}

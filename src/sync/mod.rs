@@ -1,0 +1,41 @@
+//! The one place that picks the atomics: std's, loom's, or std's with a pause before each step.
+
+#[allow(unsafe_code)]
+pub(crate) mod hint;
+#[cfg(all(test, not(dripgate_loom)))]
+pub(crate) mod pause;
+mod wakers;
+
+pub(crate) use std::sync::atomic::Ordering;
+use std::sync::{LockResult, PoisonError};
+
+#[cfg(dripgate_loom)]
+pub(crate) use loom::sync::{
+    Mutex, MutexGuard,
+    atomic::{AtomicU64, fence},
+};
+#[cfg(all(test, not(dripgate_loom)))]
+pub(crate) use pause::AtomicU64;
+#[cfg(not(any(test, dripgate_loom)))]
+pub(crate) use std::sync::atomic::AtomicU64;
+#[cfg(not(dripgate_loom))]
+pub(crate) use std::sync::{Mutex, MutexGuard, atomic::fence};
+
+pub(crate) use wakers::Wakers;
+
+/// Takes a lock's guard whether or not a holder panicked: no holder leaves its data half-written.
+pub(crate) fn unpoisoned<G>(result: LockResult<G>) -> G {
+    result.unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A hasher seeded by the operating system, so that clients cannot aim keys at one another.
+#[cfg(not(any(dripgate_loom, fuzzing)))]
+pub(crate) fn key_hasher() -> ahash::RandomState {
+    ahash::RandomState::new()
+}
+
+/// Models and fuzzers must repeat exactly.
+#[cfg(any(dripgate_loom, fuzzing))]
+pub(crate) fn key_hasher() -> ahash::RandomState {
+    ahash::RandomState::with_seeds(1, 2, 3, 4)
+}

@@ -1,0 +1,219 @@
+//! The lock-free table: a fixed array of cache-padded buckets, in shards that own the counters.
+//!
+//! A slot is a tag and a word. The tag is a key's fingerprint and the slot's generation. The word
+//! is `FREE`, `TAKEN`, `PENDING` or *live*: a payload that only the caller understands. Comments
+//! cite these invariants; `docs/design.md` argues them.
+//!
+//! - **T1.** A tag changes only while its word is `TAKEN`, by the thread that took it, and always
+//!   gets the next generation.
+//! - **T2.** A live word is its payload XOR a mix of the whole tag, so a CAS on the word also
+//!   proves that the slot is still the same key's.
+//! - **T3.** A word is believed only if the same tag was loaded before and after it.
+//! - **T4.** A key has at most one live slot. `PENDING` becomes live only after a scan of both
+//!   buckets, made after a `SeqCst` fence, found no twin.
+//! - **T5.** No slot holds the same `PENDING` word twice.
+//! - **T6.** Any thread can finish or cancel a `PENDING` insert, and none waits for a `TAKEN` slot.
+//! - **T7.** A key never takes over its own slot.
+
+mod insert;
+mod ledger;
+mod slot;
+
+use crossbeam_utils::CachePadded;
+
+use crate::error::{Error, ErrorKind};
+use crate::sync::{AtomicU64, Ordering, hint};
+pub(crate) use insert::Vacancy;
+pub use insert::WhenFull;
+pub(crate) use ledger::Ledger;
+pub(crate) use slot::Entry;
+use slot::{Bucket, SLOTS, Word};
+
+/// Two slots per key keep both of a key's buckets from filling, with all but negligible odds.
+const KEYS_PER_BUCKET: usize = SLOTS / 2;
+/// Enough that threads seldom count on one cache line, at an eighth of a byte per key.
+const BUCKETS_PER_SHARD: usize = 256;
+/// One byte per key.
+const BUCKETS_PER_LEDGER: usize = 4;
+/// 128 GB of buckets. Anything larger is a mistake that an overcommitting kernel might grant.
+const MOST_KEYS: usize = u32::MAX as usize;
+
+/// What a table or log has counted. All are `Relaxed`: they publish nothing.
+#[derive(Default)]
+pub(crate) struct Counters {
+    /// Also the source of nonces (T5).
+    pub claims: AtomicU64,
+    pub cancelled: AtomicU64,
+    pub early_evictions: AtomicU64,
+    pub refusals: AtomicU64,
+}
+
+impl Counters {
+    /// Adds one and returns the count before.
+    #[inline]
+    pub(crate) fn bump(counter: &AtomicU64) -> u64 {
+        counter.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+/// What a sweep does with one live slot.
+pub(crate) enum Swept {
+    Keep,
+    Replace(u64),
+    Free,
+}
+
+pub(crate) struct Table {
+    buckets: Box<[CachePadded<Bucket>]>,
+    shards: Box<[CachePadded<Counters>]>,
+    ledgers: Box<[Ledger]>,
+}
+
+impl Table {
+    /// Allocates and touches all the memory that the table will ever use.
+    pub(crate) fn new(max_keys: usize) -> Result<Self, Error> {
+        // Every key needs two different buckets.
+        let buckets = max_keys.div_ceil(KEYS_PER_BUCKET).max(2);
+        let allocate = || {
+            Some(Self {
+                buckets: filled((max_keys <= MOST_KEYS).then_some(buckets)?)?,
+                shards: filled(buckets.div_ceil(BUCKETS_PER_SHARD))?,
+                ledgers: filled(buckets.div_ceil(BUCKETS_PER_LEDGER))?,
+            })
+        };
+        allocate().ok_or_else(|| {
+            let message = format!(
+                "cannot allocate a table for max_keys {max_keys}: it takes about 33 bytes per key, \
+                 for at most {MOST_KEYS} keys; try a smaller one, such as 1000000"
+            );
+            Error::new(ErrorKind::OutOfMemory, message)
+        })
+    }
+
+    /// Maps a hash evenly onto `0..range` by its high bits.
+    #[inline(always)]
+    fn scale(hash: u64, range: usize) -> usize {
+        ((u128::from(hash) * range as u128) >> 64) as usize
+    }
+
+    #[inline(always)]
+    fn first_bucket(&self, hash: u64) -> usize {
+        Self::scale(hash, self.buckets.len())
+    }
+
+    /// Never the first bucket, and chosen by other bits.
+    #[inline(always)]
+    fn second_bucket(&self, hash: u64) -> usize {
+        let count = self.buckets.len();
+        let index = self.first_bucket(hash) + 1 + Self::scale(hash << 28, count - 1);
+        if index < count { index } else { index - count }
+    }
+
+    #[inline(always)]
+    fn bucket(&self, index: usize) -> Option<&Bucket> {
+        self.buckets.get(index).map(|padded| &**padded)
+    }
+
+    /// Starts loading the bucket in which the key most likely is.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, hash: u64) {
+        if let Some(bucket) = self.bucket(self.first_bucket(hash)) {
+            bucket.prefetch();
+        }
+    }
+
+    /// The key's live slot. A slot never moves, so a miss means that the key had none at some
+    /// instant during the search.
+    #[inline(always)]
+    pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
+        self.prefetch(hash);
+        self.find_in(self.first_bucket(hash), hash)
+            .or_else(|| self.find_in(self.second_bucket(hash), hash))
+    }
+
+    #[inline(always)]
+    fn find_in(&self, index: usize, hash: u64) -> Option<Entry<'_>> {
+        let bucket = self.bucket(index)?;
+        for lane in bucket.lanes_matching(hash) {
+            let entry = bucket.read(index, lane);
+            if entry.is_for(hash) && entry.word() == Word::Live {
+                return Some(entry);
+            }
+        }
+        None
+    }
+
+    /// The slot that was charged earlier, if it is still live under the same tag.
+    pub(crate) fn revisit(&self, slot: usize, tag: u64) -> Option<Entry<'_>> {
+        let entry = self.bucket(slot / SLOTS)?.read(slot / SLOTS, slot % SLOTS);
+        (entry.tag == tag && entry.word() == Word::Live).then_some(entry)
+    }
+
+    /// Forgets the key.
+    pub(crate) fn remove(&self, hash: u64) {
+        while self.find(hash).is_some_and(|entry| !entry.free()) {}
+    }
+
+    /// The refund ledger that the key shares with a few others.
+    pub(crate) fn ledger(&self, hash: u64) -> Option<&Ledger> {
+        self.ledgers.get(self.first_bucket(hash) / BUCKETS_PER_LEDGER)
+    }
+
+    /// Offers every live payload to `revise`, and cancels every pending insert.
+    pub(crate) fn sweep(&self, revise: impl Fn(u64) -> Swept) {
+        for (index, lane, bucket) in self.slots() {
+            loop {
+                let entry = bucket.read(index, lane);
+                let done = match entry.word() {
+                    Word::Free | Word::Taken => true,
+                    Word::Pending => self.cancel(&entry),
+                    Word::Live => match revise(entry.payload()) {
+                        Swept::Keep => true,
+                        Swept::Replace(payload) => entry.replace(payload),
+                        Swept::Free => entry.free(),
+                    },
+                };
+                if done {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Every live payload, each read at its own instant.
+    pub(crate) fn payloads(&self) -> impl Iterator<Item = u64> {
+        self.slots()
+            .map(|(index, lane, bucket)| bucket.read(index, lane))
+            .filter(|entry| entry.word() == Word::Live)
+            .map(|entry| entry.payload())
+    }
+
+    fn slots(&self) -> impl Iterator<Item = (usize, usize, &Bucket)> {
+        let buckets = self.buckets.iter().enumerate();
+        buckets.flat_map(|(index, bucket)| (0..SLOTS).map(move |lane| (index, lane, &**bucket)))
+    }
+
+    /// Bumps one counter of the shard that owns `bucket`, and returns the count before.
+    #[inline]
+    fn count(&self, bucket: usize, counter: impl FnOnce(&Counters) -> &AtomicU64) -> u64 {
+        let shard = self.shards.get(bucket / BUCKETS_PER_SHARD);
+        shard.map_or(0, |shard| Counters::bump(counter(shard)))
+    }
+
+    pub(crate) fn counters(&self) -> impl Iterator<Item = &Counters> {
+        self.shards.iter().map(|padded| &**padded)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        size_of_val(&*self.buckets) + size_of_val(&*self.shards) + size_of_val(&*self.ledgers)
+    }
+}
+
+/// `count` default values, written out so that no page of them faults later.
+fn filled<T: Default>(count: usize) -> Option<Box<[T]>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(count).ok()?;
+    hint::advise_huge_pages(values.spare_capacity_mut());
+    values.resize_with(count, T::default);
+    Some(values.into_boxed_slice())
+}

@@ -1,0 +1,172 @@
+//! The bits of a slot and the transitions of its word. No other file knows them.
+
+use crate::policy::range::MAX_STATE;
+use crate::sync::{AtomicU64, Ordering, hint};
+
+/// Eight tags fill one cache line and eight words the next. Models get the least that can race.
+pub(super) const SLOTS: usize = if cfg!(dripgate_loom) { 2 } else { 8 };
+
+const GENERATION_BITS: u32 = 8;
+const GENERATION: u64 = (1 << GENERATION_BITS) - 1;
+/// Words from here up hold no key. A payload is below it, and the binding spares the top byte.
+const FREE: u64 = (1 << 63 | MAX_STATE) + 1;
+const TAKEN: u64 = FREE + 1;
+/// Plus a nonce, of which there are 2^56.
+const PENDING: u64 = FREE + 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Word {
+    Live,
+    Free,
+    /// One thread is writing the tag.
+    Taken,
+    /// Tagged for a key, but not yet known to be its only slot.
+    Pending,
+}
+
+/// The hash's low 56 bits, placed as in a tag. Its high bits have already chosen the bucket.
+#[inline(always)]
+fn fingerprint(hash: u64) -> u64 {
+    hash << GENERATION_BITS
+}
+
+/// 56 bits that depend on the whole tag (T2). The multiplier is 2^64 over the golden ratio.
+#[inline(always)]
+fn binding(tag: u64) -> u64 {
+    tag.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 8
+}
+
+#[repr(C)]
+pub(super) struct Bucket {
+    tags: [AtomicU64; SLOTS],
+    words: [AtomicU64; SLOTS],
+}
+
+impl Default for Bucket {
+    fn default() -> Self {
+        Self {
+            tags: std::array::from_fn(|_| AtomicU64::new(0)),
+            words: std::array::from_fn(|_| AtomicU64::new(FREE)),
+        }
+    }
+}
+
+impl Bucket {
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        hint::prefetch(&self.tags);
+        hint::prefetch(&self.words);
+    }
+
+    /// The lanes whose tags have the key's fingerprint, compared without a branch.
+    #[inline(always)]
+    pub(super) fn lanes_matching(&self, hash: u64) -> impl Iterator<Item = usize> + use<> {
+        let mut lanes = self.tags.iter().rev().fold(0u32, |lanes, tag| {
+            // Relaxed: only a hint, since `read` loads the tag again.
+            lanes << 1 | u32::from(tag.load(Ordering::Relaxed) ^ fingerprint(hash) <= GENERATION)
+        });
+        std::iter::from_fn(move || {
+            let lane = (lanes != 0).then(|| lanes.trailing_zeros() as usize)?;
+            lanes &= lanes - 1;
+            Some(lane)
+        })
+    }
+
+    /// A tag and a word that belonged together (T3). It repeats only when another thread has
+    /// claimed the slot meanwhile.
+    #[inline(always)]
+    pub(super) fn read(&self, index: usize, lane: usize) -> Entry<'_> {
+        let (tag_cell, cell) = (&self.tags[lane % SLOTS], &self.words[lane % SLOTS]);
+        loop {
+            // Acquire: having seen a new tag, the word is no older than the `TAKEN` before it.
+            let tag = tag_cell.load(Ordering::Acquire);
+            // Acquire: having seen a new key's word, the load below sees that key's tag. It also
+            // puts our clock reading after that of whoever wrote the word.
+            let word = cell.load(Ordering::Acquire);
+            // Relaxed: ordered by the load above.
+            if tag_cell.load(Ordering::Relaxed) == tag {
+                return Entry { cell, seen: word, tag, slot: index * SLOTS + lane };
+            }
+        }
+    }
+
+    /// Takes the victim's slot and tags it for `hash`. `None` if its word has changed.
+    #[inline]
+    pub(super) fn take<'a>(
+        &'a self,
+        victim: &Entry<'a>,
+        hash: u64,
+        nonce: impl FnOnce() -> u64,
+    ) -> Option<Entry<'a>> {
+        victim.swap_to(TAKEN).then_some(())?;
+        let tag_cell = &self.tags[victim.slot % SLOTS];
+        // Loaded again because a `FREE` slot may have been used and freed since it was read.
+        // Relaxed: the CAS acquired the last owner's writes, and nobody else writes it now (T1).
+        let generation = tag_cell.load(Ordering::Relaxed).wrapping_add(1) & GENERATION;
+        let tag = fingerprint(hash) | generation;
+        // Release: pairs with the first load in `read`.
+        tag_cell.store(tag, Ordering::Release);
+        let pending = PENDING + nonce() % (u64::MAX - PENDING);
+        // Release: publishes the tag to whoever sees this word or a later one.
+        victim.cell.store(pending, Ordering::Release);
+        Some(Entry { seen: pending, tag, ..*victim })
+    }
+}
+
+/// One word as it was seen. Every change through it fails if the word has changed since.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    cell: &'a AtomicU64,
+    seen: u64,
+    pub tag: u64,
+    pub slot: usize,
+}
+
+impl<'a> Entry<'a> {
+    /// A word outside any table, which is always live and has one owner.
+    #[inline(always)]
+    pub(crate) fn lone(cell: &'a AtomicU64) -> Self {
+        // Acquire: puts our clock reading after that of whoever wrote the word.
+        Self { cell, seen: cell.load(Ordering::Acquire), tag: 0, slot: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn word(&self) -> Word {
+        match self.seen {
+            ..FREE => Word::Live,
+            FREE => Word::Free,
+            TAKEN => Word::Taken,
+            _ => Word::Pending,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_for(&self, hash: u64) -> bool {
+        self.tag ^ fingerprint(hash) <= GENERATION
+    }
+
+    /// What a live word holds.
+    #[inline(always)]
+    pub(crate) fn payload(&self) -> u64 {
+        self.seen ^ binding(self.tag)
+    }
+
+    /// Stores `payload`, which charges a live slot or commits a pending one.
+    #[inline(always)]
+    #[must_use]
+    pub(crate) fn replace(&self, payload: u64) -> bool {
+        self.swap_to(payload ^ binding(self.tag))
+    }
+
+    #[must_use]
+    pub(super) fn free(&self) -> bool {
+        self.swap_to(FREE)
+    }
+
+    #[inline(always)]
+    fn swap_to(&self, word: u64) -> bool {
+        // Release pairs with `read`. Acquire lets the taker of a slot see its last tag. A failure
+        // is Relaxed because every caller then reads the slot afresh.
+        self.cell.compare_exchange(self.seen, word, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+    }
+}

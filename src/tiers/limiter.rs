@@ -1,0 +1,274 @@
+//! The limiter that routes each key to its tier.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+
+use super::Tiers;
+use super::routes::{IfIncompatible, Planner, Routes};
+use crate::clock::Clock;
+use crate::engine::{Engine, Stats};
+use crate::error::Error;
+use crate::limiter::Limit;
+use crate::limiter::operations::operations;
+use crate::policy::Policy;
+use crate::sync::{key_hasher, unpoisoned};
+
+/// A limiter whose keys fall into tiers, or have policies of their own. Clones are cheap and share
+/// their state.
+///
+/// ```
+/// use dripgate::{Policy, Tier, TieredLimiter, Tiers};
+///
+/// let mut tiers = Tiers::new("free", "1/min".parse::<Policy>()?);
+/// tiers.set_tier("paid", Tier::new("100/min".parse()?).max_keys(1_000));
+/// tiers.assign("alice", "paid").assign_policy("mallory", Policy::blocked());
+/// let limiter = TieredLimiter::<str>::new(tiers)?;
+///
+/// assert_eq!(limiter.check("alice").remaining(), 99);
+/// assert_eq!(limiter.check("bob").remaining(), 0);
+/// assert!(!limiter.check("mallory").is_allowed());
+///
+/// // The caller may know the tier already, say from a token.
+/// assert_eq!(limiter.in_tier("paid").check("carol").remaining(), 99);
+///
+/// limiter.update_tiers(|tiers| {
+///     tiers.assign("bob", "paid");
+/// })?;
+/// assert_eq!(limiter.check("bob").remaining(), 99);
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+///
+/// Checks take no lock. A thread's first one allocates a few bytes, by which it reads the routes.
+pub struct TieredLimiter<K: ToOwned + ?Sized> {
+    shared: Arc<Shared<K::Owned>>,
+}
+
+struct Shared<O> {
+    routes: ArcSwap<Routes<O>>,
+    hasher: ahash::RandomState,
+    clock: Clock,
+    name: Box<str>,
+    /// Locked by updates only.
+    updates: Mutex<Updates<O>>,
+}
+
+struct Updates<O> {
+    config: Tiers<O>,
+    /// Routes that a check was still reading when they were replaced. A later update frees them,
+    /// so that no check has to.
+    retired: Vec<Arc<Routes<O>>>,
+}
+
+/// Builds a [`TieredLimiter`].
+#[must_use = "a builder does nothing until `build`"]
+pub struct TieredBuilder<K: ToOwned + ?Sized> {
+    config: Tiers<K::Owned>,
+    name: Box<str>,
+    clock: Option<Clock>,
+}
+
+impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
+    /// Reads the time from `clock`, such as a [`ManualClock`](crate::ManualClock).
+    pub fn clock(self, clock: impl Into<Clock>) -> Self {
+        Self { clock: Some(clock.into()), ..self }
+    }
+
+    /// What refusals and metrics call this limiter. The default is `default`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into().into(), ..self }
+    }
+
+    /// Allocates every tier's table. Fails on a name that is no tier's, or as
+    /// [`Builder::build`](crate::Builder::build) does.
+    pub fn build(self) -> Result<TieredLimiter<K>, Error> {
+        let Self { config, name, clock } = self;
+        let (hasher, clock) = (key_hasher(), clock.unwrap_or_default());
+        let planner = Planner {
+            old: None,
+            if_incompatible: IfIncompatible::Fail,
+            hasher: &hasher,
+            clock: &clock,
+        };
+        let routes = ArcSwap::from_pointee(planner.plan(&config)?.carry_out(None)?);
+        let updates = Mutex::new(Updates { config, retired: Vec::new() });
+        Ok(TieredLimiter { shared: Arc::new(Shared { routes, hasher, clock, name, updates }) })
+    }
+}
+
+impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K> {
+    /// A limiter on the system's clock.
+    pub fn new(tiers: Tiers<K::Owned>) -> Result<Self, Error> {
+        Self::builder(tiers).build()
+    }
+
+    /// Starts a limiter with other settings.
+    pub fn builder(tiers: Tiers<K::Owned>) -> TieredBuilder<K> {
+        TieredBuilder { config: tiers, name: "default".into(), clock: None }
+    }
+
+    operations!(key: &K);
+
+    /// This key's limit, to check together with others in [`check_all`](crate::check_all).
+    pub fn limit(&self, key: &K) -> Limit<'_> {
+        self.limit_in(None, key)
+    }
+
+    /// The same calls, in a tier that the caller chooses. A key's own policy still wins, so that a
+    /// blocked key stays blocked. An unknown tier is as if none were chosen.
+    pub fn in_tier<'t>(&self, tier: &'t str) -> InTier<'_, 't, K> {
+        InTier { limiter: self, tier }
+    }
+
+    /// Whether the key is assigned a tier or a policy, instead of falling to the default.
+    pub fn is_assigned(&self, key: &K) -> bool {
+        self.shared.routes.load().listed(self.shared.hasher.hash_one(key), key).is_some()
+    }
+
+    /// The policy in force for the key.
+    pub fn policy(&self, key: &K) -> Policy {
+        self.route(key, |engine, _| engine.policy())
+    }
+
+    /// The name given to the builder.
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// The time on the default tier's clock, for [`check_at`](Self::check_at).
+    pub fn now(&self) -> Duration {
+        Duration::from_nanos(self.shared.routes.load().default.now())
+    }
+
+    /// Each tier's name and [`Stats`], in order of name.
+    pub fn stats(&self) -> Vec<(String, Stats)> {
+        let routes = self.shared.routes.load_full();
+        routes.tiers.iter().map(|(name, engine)| (name.clone(), engine.stats())).collect()
+    }
+
+    /// A copy of the tiers in force.
+    pub fn tiers(&self) -> Tiers<K::Owned> {
+        unpoisoned(self.shared.updates.lock()).config.clone()
+    }
+
+    /// Puts `tiers` in force, or fails and changes nothing. No check waits for it.
+    ///
+    /// What each key has used carries over, as in
+    /// [`Limiter::set_policy`](crate::Limiter::set_policy), and a key that moves to another tier
+    /// starts fresh there. It fails if that cannot be: when a tier or a key's own policy changes
+    /// its algorithm or window length, or a tier its table. Changes to and from `unlimited` and
+    /// `blocked` are always accepted.
+    pub fn set_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
+        self.update(IfIncompatible::Fail, |_| tiers)
+    }
+
+    /// [`set_tiers`](Self::set_tiers) on an edited copy of the tiers in force, with no other
+    /// update in between. Each update copies every listed key, so make many edits in one.
+    pub fn update_tiers(&self, edit: impl FnOnce(&mut Tiers<K::Owned>)) -> Result<(), Error> {
+        self.update(IfIncompatible::Fail, |current| {
+            let mut tiers = current.clone();
+            edit(&mut tiers);
+            tiers
+        })
+    }
+
+    /// [`set_tiers`](Self::set_tiers), but resets the tiers and keys whose usage cannot carry over
+    /// instead of failing. All others keep theirs.
+    pub fn replace_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
+        self.update(IfIncompatible::Reset, |_| tiers)
+    }
+
+    fn update(
+        &self,
+        if_incompatible: IfIncompatible,
+        next: impl FnOnce(&Tiers<K::Owned>) -> Tiers<K::Owned>,
+    ) -> Result<(), Error> {
+        let Shared { routes, hasher, clock, updates, .. } = &*self.shared;
+        let mut updates = unpoisoned(updates.lock());
+        let (config, old) = (next(&updates.config), routes.load_full());
+        let plan = Planner { old: Some(&old), if_incompatible, hasher, clock }.plan(&config)?;
+        routes.store(Arc::new(plan.carry_out(Some(&old))?));
+        updates.config = config;
+        updates.retired.push(old);
+        updates.retired.retain(|routes| Arc::strong_count(routes) > 1);
+        Ok(())
+    }
+
+    fn limit_in(&self, tier: Option<&str>, key: &K) -> Limit<'_> {
+        self.route_in(tier, key, |engine, hash| {
+            Limit::new(self.name(), Cow::Owned(engine.clone()), hash)
+        })
+    }
+
+    #[inline]
+    fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
+        self.route_in(None, key, call)
+    }
+
+    #[inline]
+    fn route_in<R>(
+        &self,
+        tier: Option<&str>,
+        key: &K,
+        call: impl FnOnce(&Arc<Engine>, u64) -> R,
+    ) -> R {
+        let (hash, routes) = (self.shared.hasher.hash_one(key), self.shared.routes.load());
+        let chosen = tier.and_then(|name| routes.tiers.get(name));
+        match (routes.listed(hash, key), chosen) {
+            (Some(listed), None) => call(&listed.engine, hash),
+            (Some(listed), _) if listed.has_own_policy => call(&listed.engine, hash),
+            _ => call(chosen.unwrap_or(&routes.default), hash),
+        }
+    }
+}
+
+/// A [`TieredLimiter`] with the tier chosen by the caller, from [`TieredLimiter::in_tier`].
+pub struct InTier<'a, 't, K: ToOwned + ?Sized> {
+    limiter: &'a TieredLimiter<K>,
+    tier: &'t str,
+}
+
+impl<'a, K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> InTier<'a, '_, K> {
+    operations!(key: &K);
+
+    /// This key's limit, to check together with others in [`check_all`](crate::check_all).
+    pub fn limit(&self, key: &K) -> Limit<'a> {
+        self.limiter.limit_in(Some(self.tier), key)
+    }
+
+    #[inline]
+    fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
+        self.limiter.route_in(Some(self.tier), key, call)
+    }
+}
+
+impl<K: ToOwned + ?Sized> Clone for TieredLimiter<K> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone() }
+    }
+}
+
+impl<K: ToOwned + ?Sized> fmt::Debug for TieredLimiter<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TieredLimiter").field("name", &self.shared.name).finish_non_exhaustive()
+    }
+}
+
+impl<K: ToOwned + ?Sized> fmt::Debug for TieredBuilder<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TieredBuilder")
+            .field("name", &self.name)
+            .field("tiers", &self.config)
+            .finish()
+    }
+}
+
+impl<K: ToOwned + ?Sized> fmt::Debug for InTier<'_, '_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("InTier").field("tier", &self.tier).finish_non_exhaustive()
+    }
+}
