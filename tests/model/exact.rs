@@ -1,0 +1,135 @@
+//! One key under one limit, in exact fractions, worked out from the list of its charges. It shares
+//! no code with the engine: every time is found by bisection on the algorithm's definition.
+
+use dripgate::{Algorithm, Policy};
+
+/// Tokens, times the model's denominator.
+pub type Amount = i128;
+
+const MILLISECOND: u64 = 1_000_000;
+
+#[derive(Clone)]
+struct Charge {
+    time: u64,
+    cost: u64,
+    /// When its fixed window opened.
+    window: u64,
+}
+
+#[derive(Clone)]
+pub struct Exact {
+    /// A multiple of every period that the key will meet.
+    denominator: i128,
+    /// Each policy, and the time from which it held.
+    policies: Vec<(u64, Policy)>,
+    charges: Vec<Charge>,
+}
+
+fn period(policy: &Policy) -> u64 {
+    policy.period().as_nanos() as u64
+}
+
+pub fn is_bucket(policy: &Policy) -> bool {
+    matches!(policy.algorithm(), Algorithm::TokenBucket | Algorithm::Gcra | Algorithm::LeakyBucket)
+}
+
+impl Exact {
+    pub fn new(policy: Policy, denominator: u64) -> Self {
+        Self { denominator: denominator.into(), policies: vec![(0, policy)], charges: Vec::new() }
+    }
+
+    pub fn policy(&self) -> Policy {
+        self.policies.last().unwrap().1
+    }
+
+    pub fn set_policy(&mut self, now: u64, policy: Policy) {
+        self.policies.push((now, policy));
+    }
+
+    pub fn amount(&self, tokens: u64) -> Amount {
+        i128::from(tokens) * self.denominator
+    }
+
+    /// Records a charge and returns its number.
+    pub fn charge(&mut self, time: u64, cost: u64) -> usize {
+        self.charges.push(Charge { time, cost, window: self.window_at(time) });
+        self.charges.len() - 1
+    }
+
+    /// Rewrites history, as if the charge had been lower from the start.
+    pub fn lower(&mut self, charge: usize, by: u64) {
+        let cost = &mut self.charges[charge].cost;
+        *cost = cost.saturating_sub(by);
+    }
+
+    pub fn reset(&mut self) {
+        self.charges.iter_mut().for_each(|charge| charge.cost = 0);
+    }
+
+    /// What a bucket refills between two times.
+    pub fn refill(&self, from: u64, to: u64) -> Amount {
+        let ends = self.policies.iter().skip(1).map(|(start, _)| *start).chain([u64::MAX]);
+        let parts = self.policies.iter().zip(ends).map(|((start, policy), end)| {
+            let nanos = end.min(to).saturating_sub(from.max(*start));
+            let per_nano =
+                self.denominator / i128::from(period(policy)) * i128::from(policy.count());
+            per_nano.saturating_mul(nanos.into())
+        });
+        parts.fold(0, i128::saturating_add)
+    }
+
+    fn window_at(&self, now: u64) -> u64 {
+        let (policy, length) = (self.policy(), period(&self.policy()));
+        if policy.algorithm() != Algorithm::FixedWindowFromFirst {
+            return now - now % length;
+        }
+        let open =
+            self.charges.iter().find(|charge| charge.cost > 0 && now < charge.window + length);
+        open.map_or(now - now % MILLISECOND, |charge| charge.window)
+    }
+
+    /// What counts against the key at `now`.
+    pub fn used(&self, now: u64) -> Amount {
+        let length = period(&self.policy());
+        let sum = |counts: &dyn Fn(&Charge) -> bool| {
+            self.charges.iter().filter(|c| counts(c)).map(|c| self.amount(c.cost)).sum::<Amount>()
+        };
+        match self.policy().algorithm() {
+            Algorithm::SlidingLog => sum(&|charge| charge.time + length > now),
+            Algorithm::FixedWindow | Algorithm::FixedWindowFromFirst => {
+                sum(&|charge| now < charge.window + length)
+            }
+            Algorithm::SlidingCounter => {
+                let window = self.window_at(now);
+                let previous = sum(&|charge| charge.window + length == window);
+                let weight = i128::from(window + length - now);
+                previous / i128::from(length) * weight + sum(&|charge| charge.window == window)
+            }
+            _ => {
+                let (debt, since) = self.charges.iter().fold((0, 0), |(debt, since), charge| {
+                    let left: Amount = debt - self.refill(since, charge.time).min(debt);
+                    (left + self.amount(charge.cost), charge.time)
+                });
+                debt - self.refill(since, now).min(debt)
+            }
+        }
+    }
+
+    /// The nanoseconds from `now` until no more than `level` counts against the key.
+    pub fn wait_until_used(&self, now: u64, level: Amount) -> u64 {
+        let used = self.used(now);
+        let reached = |wait: u64| match is_bucket(&self.policy()) {
+            true => used - self.refill(now, now + wait).min(used) <= level,
+            false => self.used(now + wait) <= level,
+        };
+        let (mut low, mut high) = (0, 1);
+        while !reached(high) {
+            (low, high) = (high, high * 2);
+        }
+        while low < high {
+            let middle = low.midpoint(high);
+            if reached(middle) { high = middle } else { low = middle + 1 }
+        }
+        low
+    }
+}
