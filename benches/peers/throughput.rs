@@ -1,0 +1,90 @@
+//! Checks per second, for each workload at each thread count.
+
+use std::error::Error;
+
+use crate::contenders::{ALL, Calls, Key};
+use crate::race::{cores, interleaved, median, pace};
+use crate::workloads::{self, CALLS, Draw, MILLION, Workload};
+use crate::{Filter, Table, progress};
+
+const ROUNDS: usize = 9;
+
+pub struct Row {
+    pub workload: &'static str,
+    pub threads: usize,
+    /// Median millions of checks per second, in the order of [`ALL`].
+    pub paces: Vec<f64>,
+}
+
+struct Sweep<'a> {
+    filter: &'a Filter,
+    table: Table,
+    rows: Vec<Row>,
+}
+
+pub fn run(filter: &Filter) -> Result<Vec<Row>, Box<dyn Error>> {
+    let trace = workloads::trace()?;
+    let columns = ["workload/threads", "dripgate ÷ governor + ahash"].into_iter().chain(ALL);
+    let table = Table::new(&format!("Million checks per second, median of {ROUNDS} runs"), columns);
+    let mut sweep = Sweep { filter, table, rows: Vec::new() };
+
+    for workload in Workload::all() {
+        sweep.run(workload, || workload.known(), |run| workload.sequence(run));
+    }
+    let strings = Workload::new("strings-1m", MILLION, Draw::Uniform, Calls::Keyed);
+    let spell = |keys: Vec<u64>| keys.into_iter().map(workloads::spelled).collect();
+    sweep.run(strings, || spell(strings.known()), |run| spell(strings.sequence(run)));
+    if let Some((keys, different)) = trace {
+        let workload = Workload::new("trace", different, Draw::Uniform, Calls::Keyed);
+        let repeated = |_| keys.iter().cycle().take(CALLS).cloned().collect();
+        sweep.run(workload, || keys.clone(), repeated);
+    }
+    Ok(sweep.rows)
+}
+
+/// Powers of two up to the cores, the cores, and four times as many.
+fn thread_counts() -> impl Iterator<Item = usize> {
+    (0..).map(|power| 1 << power).take_while(|&count| count < cores()).chain([cores(), 4 * cores()])
+}
+
+impl Sweep<'_> {
+    fn run<K: Key>(
+        &mut self,
+        workload: Workload,
+        known: impl Fn() -> Vec<K>,
+        sequence: impl Fn(usize) -> Vec<K>,
+    ) {
+        for threads in thread_counts() {
+            let name = format!("{}/{threads}", workload.name);
+            if !self.filter.wants(&name) {
+                continue;
+            }
+            progress(format_args!("{name}: filling"));
+            let known = known();
+            let prepared = |contender| {
+                let contender = workload.setup.build::<K>(contender);
+                known.chunks(CALLS).for_each(|keys| _ = contender.run(keys));
+                contender
+            };
+            let mut contenders = ALL.map(prepared);
+            let mut keys = (0, sequence(0));
+            let runs = interleaved(ALL.len(), ROUNDS, |index, round| {
+                progress(format_args!("{name}: run {} of {ROUNDS}", round + 1));
+                if keys.0 != round {
+                    keys = (round, sequence(round));
+                }
+                if workload.draw == Draw::Filling {
+                    contenders[index] = prepared(ALL[index]);
+                }
+                let (pace, admitted) = pace(&*contenders[index], &keys.1, threads);
+                workload.verify(ALL[index], admitted, CALLS);
+                pace
+            });
+
+            let paces: Vec<_> = runs.into_iter().map(median).collect();
+            let cells = [name, format!("**{:.2}**", paces[0] / paces[1])];
+            self.table.row(cells.into_iter().chain(paces.iter().map(|pace| format!("{pace:.1}"))));
+            self.rows.push(Row { workload: workload.name, threads, paces });
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What is asked of the limiters: a policy and a seeded sequence of keys.
+
+use std::collections::HashSet;
+use std::error::Error;
+
+use crate::contenders::{Calls, Setup};
+
+/// Calls in one timed run, shared among its threads.
+pub const CALLS: usize = 1_000_000;
+pub const MILLION: usize = 1_000_000;
+
+/// Admits every call, and refills so slowly that every key stays in debt.
+const ADMITS: &str = "1/min burst 30000000";
+const REFUSES: &str = "1/h burst 1";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Draw {
+    Uniform,
+    /// The key of rank `r` comes with odds of about `1/r`.
+    Zipf,
+    /// No key comes twice, and each run fills a new limiter.
+    Filling,
+    /// No key comes twice, and all runs go to one limiter that is already full.
+    Flood,
+}
+
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub name: &'static str,
+    pub setup: Setup,
+    pub draw: Draw,
+}
+
+impl Workload {
+    pub fn new(name: &'static str, keys: usize, draw: Draw, calls: Calls) -> Self {
+        let setup = Setup { policy: ADMITS.parse().expect("a valid policy"), keys, calls };
+        Self { name, setup, draw }
+    }
+
+    pub fn under(mut self, policy: &str) -> Self {
+        self.setup.policy = policy.parse().expect("a valid policy");
+        self
+    }
+
+    /// Every workload with integer keys.
+    pub fn all() -> Vec<Self> {
+        use {Calls::*, Draw::*};
+        vec![
+            Self::new("no-key", 1, Uniform, Direct),
+            Self::new("one-key", 1, Uniform, Keyed),
+            Self::new("refused", 1, Uniform, Keyed).under(REFUSES),
+            Self::new("leased", 1, Uniform, Leased),
+            Self::new("uniform-1k", 1_000, Uniform, Keyed),
+            Self::new("zipf-1m", MILLION, Zipf, Keyed),
+            Self::new("uniform-1m", MILLION, Uniform, Keyed),
+            Self::new("uniform-10m", 10 * MILLION, Uniform, Keyed),
+            Self::new("batch-1m", MILLION, Uniform, Batched),
+            Self::new("all-new", MILLION, Filling, Keyed),
+            Self::new("flood", MILLION, Flood, Keyed),
+        ]
+    }
+
+    /// The keys that each limiter meets before any timing.
+    pub fn known(&self) -> Vec<u64> {
+        (0..if self.draw == Draw::Filling { 0 } else { self.setup.keys as u64 }).collect()
+    }
+
+    /// The keys of run number `run`.
+    pub fn sequence(&self, run: usize) -> Vec<u64> {
+        let (mut random, keys) = (fastrand::Rng::with_seed(run as u64), self.setup.keys as u64);
+        let draw = |call: usize| match self.draw {
+            Draw::Uniform => random.u64(..keys),
+            Draw::Zipf => (keys as f64).powf(random.f64()) as u64 - 1,
+            Draw::Filling | Draw::Flood => keys + (run * CALLS + call) as u64,
+        };
+        (0..CALLS).map(draw).collect()
+    }
+
+    /// Stops the benchmark if a limiter was timed on another path than the rest.
+    pub fn verify(&self, contender: &str, admitted: usize, calls: usize) {
+        let expected = if self.setup.policy.burst() == 1 { 0 } else { calls };
+        assert_eq!(admitted, expected, "calls that {contender} admitted in {}", self.name);
+    }
+}
+
+/// A 32-byte key, like an API token.
+pub fn spelled(key: u64) -> String {
+    format!("{:032x}", u128::from(key).wrapping_mul(0x2545_F491_4F6C_DD1D_9E37_79B9_7F4A_7C15))
+}
+
+/// The keys of the trace that `DRIPGATE_TRACE` names, in order, and how many differ.
+pub fn trace() -> Result<Option<(Vec<String>, usize)>, Box<dyn Error>> {
+    let Some(path) = std::env::var_os("DRIPGATE_TRACE") else { return Ok(None) };
+    let read = || -> Result<Vec<String>, Box<dyn Error>> {
+        let mut rows = csv::Reader::from_path(&path)?;
+        let is_key = |name: &str| name.trim().eq_ignore_ascii_case("key");
+        let column = rows.headers()?.iter().position(is_key).ok_or("it has no `key` column")?;
+        let keys = rows.byte_records().map(|row| Ok(String::from_utf8_lossy(&row?[column]).into()));
+        let keys = keys.collect::<Result<Vec<_>, csv::Error>>()?;
+        if keys.is_empty() { Err("it has no rows".into()) } else { Ok(keys) }
+    };
+    let keys = read().map_err(|error| format!("cannot use {}: {error}", path.display()))?;
+    let different = keys.iter().collect::<HashSet<_>>().len();
+    Ok(Some((keys, different)))
+}
