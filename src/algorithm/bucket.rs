@@ -23,11 +23,30 @@ pub(super) fn slope_and_unit(policy: &Policy) -> (u64, u64) {
     ((per_period << FRACTION).div_ceil(policy.period_ns().max(1).into()) as u64, unit)
 }
 
+/// How long minting at `slope` takes to reach the horizon.
+pub(super) fn nanos_to_horizon(slope: u64) -> u64 {
+    let nanos = (u128::from(HORIZON) << FRACTION).div_ceil(slope.max(1).into());
+    nanos.min(i64::MAX as u128) as u64
+}
+
+/// The nanoseconds for which the rule has been minting.
+#[inline(always)]
+fn elapsed(rule: &Rule, now: u64) -> u64 {
+    #[cold]
+    fn nearest_bound(is_early: bool, horizon: u64) -> u64 {
+        if is_early { 0 } else { horizon }
+    }
+    // A branch, unlike a clamp, adds nothing to the wait between the clock and the CAS.
+    match now.wrapping_sub(rule.origin) {
+        elapsed if elapsed <= rule.quotient => elapsed,
+        _ => nearest_bound(now < rule.origin, rule.quotient),
+    }
+}
+
 /// Units minted by `now`, with their fraction.
 #[inline(always)]
 fn minted_exactly(rule: &Rule, now: u64) -> u128 {
-    let minted = u128::from(now.saturating_sub(rule.origin)) * u128::from(rule.scale);
-    minted.min(u128::from(HORIZON) << FRACTION)
+    u128::from(elapsed(rule, now)) * u128::from(rule.scale)
 }
 
 /// Tokens minted from the rule's origin to `now`, in fixed point.
@@ -143,6 +162,11 @@ impl WordGauge for Bucket {
     #[inline(always)]
     fn charged(&self, cost: u64) -> u64 {
         self.full_at.saturating_add(cost.saturating_mul(self.rule.unit)).min(MAX_STATE)
+    }
+
+    #[inline(always)]
+    fn admitted(&self, cost: u64) -> u64 {
+        self.full_at + cost * self.rule.unit
     }
 
     #[inline(always)]

@@ -23,8 +23,7 @@ impl Counter {
         let field = CountField::of(rule);
         let stored = state >> (2 * field.bits);
         let (previous, current) = (state >> field.bits & field.full(), state & field.full());
-        let (elapsed, period) = (now.saturating_sub(rule.origin), rule.scale.max(1));
-        let (tick, into) = (elapsed / period, elapsed % period);
+        let ((tick, into), period) = (rule.ticks_until(now), rule.scale);
         // An old reading counts as the start of the stored window, and time stops at the start of
         // the last one, which closes the gate instead of wrapping.
         let last = Self::last_number(rule);
@@ -129,6 +128,11 @@ impl WordGauge for Counter {
     fn charged(&self, cost: u64) -> u64 {
         let current = CountField::of(&self.rule).add(self.current, cost);
         Self::pack(&self.rule, self.number, self.previous, current)
+    }
+
+    #[inline(always)]
+    fn admitted(&self, cost: u64) -> u64 {
+        Self::pack(&self.rule, self.number, self.previous, self.current + cost)
     }
 
     #[inline(always)]

@@ -9,6 +9,8 @@ use super::{Gauge, Rule};
 
 /// Above any policy's count, so that clamping an entry to it changes no decision.
 const MAX_ENTRY_COST: u64 = 1 << 62;
+/// In steady traffic, no more entries than this expire between two calls.
+const NEAR: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
@@ -30,21 +32,32 @@ impl Log {
     }
 
     /// The part of the log that counts at `now`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn span(&self, rule: &Rule, now: u64) -> Span<'_> {
         let now = self.latest().map_or(now, |latest| latest.max(now));
-        let first = self.search(0, |entry| entry.time.saturating_add(rule.scale) <= now);
+        // Times are under 2^63 and periods under 2^59.
+        self.span_from(self.search(0, |entry| entry.time + rule.scale <= now), rule)
+    }
+
+    /// The span of a log that has just forgotten all that has expired.
+    #[inline(always)]
+    pub(crate) fn unexpired(&self, rule: &Rule) -> Span<'_> {
+        self.span_from(0, rule)
+    }
+
+    #[inline(always)]
+    fn span_from(&self, first: usize, rule: &Rule) -> Span<'_> {
         let before = self.total_before(first);
         let used = self.total_before(self.entries.len()).wrapping_sub(before);
         Span { log: self, period: rule.scale, capacity: rule.capacity, first, before, used }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn latest(&self) -> Option<u64> {
         self.entries.back().map(|entry| entry.time)
     }
@@ -56,23 +69,26 @@ impl Log {
     }
 
     /// Forgets the oldest `count` entries.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn forget(&mut self, count: usize) {
-        if count > 0 {
-            self.dropped = self.total_before(count);
+        self.dropped = self.total_before(count);
+        // Setting up a drain costs more than a few pops.
+        if count <= NEAR {
+            (0..count).for_each(|_| _ = self.entries.pop_front());
+        } else {
             self.entries.drain(..count.min(self.entries.len()));
         }
     }
 
     /// Whether recording `cost` at `now` takes a new entry. Calls at one instant share one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn needs_entry(&self, now: u64, cost: u64) -> bool {
         self.latest().is_none_or(|latest| latest < now)
             || self.cost_of(self.entries.len() - 1).saturating_add(cost) > MAX_ENTRY_COST
     }
 
     /// Records a call and returns the time it is filed under, which never runs backwards.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&mut self, now: u64, cost: u64) -> u64 {
         let time = self.latest().map_or(now, |latest| latest.max(now));
         let total = self.total_before(self.entries.len()).wrapping_add(cost.min(MAX_ENTRY_COST));
@@ -103,25 +119,27 @@ impl Log {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn total_before(&self, index: usize) -> u64 {
         self.entries.get(index.wrapping_sub(1)).map_or(self.dropped, |entry| entry.total)
     }
 
-    #[inline]
+    #[inline(always)]
     fn cost_of(&self, index: usize) -> u64 {
         self.total_before(index + 1).wrapping_sub(self.total_before(index))
     }
 
-    /// The first index from `from` at which `passed` is false. In steady traffic that is one of
-    /// the first two, so they are tried before the binary search.
-    #[inline]
+    /// The first index from `from` at which `passed` is false. That is usually near, so the first
+    /// few are tried before the binary search.
+    #[inline(always)]
     fn search(&self, from: usize, passed: impl Fn(&Entry) -> bool) -> usize {
         let passed = |index| self.entries.get(index).is_some_and(&passed);
-        if let Some(near) = (from..from + 2).find(|&index| !passed(index)) {
-            return near;
+        for near in from..from + NEAR {
+            if !passed(near) {
+                return near;
+            }
         }
-        let (mut low, mut high) = (from + 2, self.entries.len());
+        let (mut low, mut high) = (from + NEAR, self.entries.len());
         while low < high {
             let middle = low.midpoint(high);
             if passed(middle) { low = middle + 1 } else { high = middle }
@@ -142,22 +160,22 @@ pub(crate) struct Span<'a> {
 }
 
 impl Gauge for Span<'_> {
-    #[inline]
+    #[inline(always)]
     fn capacity(&self) -> u64 {
         self.capacity
     }
 
-    #[inline]
+    #[inline(always)]
     fn fits(&self, cost: u64) -> bool {
         self.used <= self.capacity - cost
     }
 
-    #[inline]
+    #[inline(always)]
     fn remaining(&self) -> u64 {
         self.capacity.saturating_sub(self.used)
     }
 
-    #[inline]
+    #[inline(always)]
     fn room_at(&self, cost: u64) -> Option<u64> {
         let excess = self.used.saturating_sub(self.capacity - cost);
         let index =
@@ -165,7 +183,7 @@ impl Gauge for Span<'_> {
         self.log.entries.get(index).map(|entry| entry.time.saturating_add(self.period))
     }
 
-    #[inline]
+    #[inline(always)]
     fn recovered_at(&self) -> Option<u64> {
         Some(self.log.latest().map_or(0, |latest| latest.saturating_add(self.period)))
     }

@@ -13,7 +13,7 @@ pub(crate) mod window;
 
 pub use request::Outcome;
 pub(crate) use request::{Figures, Grant, Patience, Request, grant};
-pub(crate) use rule::{Rule, with_gauge};
+pub(crate) use rule::{Rule, per_algorithm, with_gauge};
 
 /// A key's standing at one instant.
 pub(crate) trait Gauge {
@@ -46,6 +46,9 @@ pub(crate) trait Gauge {
 pub(crate) trait WordGauge: Gauge {
     /// The state after adding `cost`, saturating.
     fn charged(&self, cost: u64) -> u64;
+
+    /// [`charged`](Self::charged) for a cost that fits, and so cannot saturate.
+    fn admitted(&self, cost: u64) -> u64;
 
     /// Orders keys by how much they have used. Zero exactly when the key equals a new one.
     fn used(&self) -> u64;
@@ -87,6 +90,10 @@ impl Gauge for Constant {
 
 impl WordGauge for Constant {
     fn charged(&self, _: u64) -> u64 {
+        0
+    }
+
+    fn admitted(&self, _: u64) -> u64 {
         0
     }
 

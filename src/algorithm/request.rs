@@ -126,7 +126,7 @@ pub(crate) struct Figures {
 
 impl Figures {
     /// Reads every figure off the key's standing after `grant`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(gauge: &impl Gauge, now: u64, request: Request, grant: Grant) -> Self {
         let reserved = grant.at.map(|at| at.saturating_sub(now));
         let (retry_after, delay) = match grant.outcome {
@@ -145,17 +145,17 @@ impl Figures {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn retry_after(gauge: &impl Gauge, now: u64, cost: u64) -> u64 {
         gauge.ready_at(cost).map_or(0, |at| at.saturating_sub(now))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reset_after(gauge: &impl Gauge, now: u64) -> u64 {
         gauge.recovered_at().map_or(u64::MAX, |at| at.saturating_sub(now))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn refill_after(gauge: &impl Gauge, now: u64) -> u64 {
         let remaining = gauge.remaining();
         if remaining >= gauge.capacity() {

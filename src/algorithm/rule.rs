@@ -17,6 +17,9 @@ pub(crate) struct Rule {
     pub unit: u64,
     /// The burst or the count.
     pub capacity: u64,
+    /// What spares a check a division. Buckets: the nanoseconds to the horizon. Windows: 2^64 over
+    /// the tick.
+    pub quotient: u64,
 }
 
 /// Evaluates `$body` with `$gauge` bound to the standing of `$state` at `$now`. A macro, so that
@@ -49,22 +52,54 @@ macro_rules! with_gauge {
 }
 pub(crate) use with_gauge;
 
+/// Evaluates `$body` with `$constant` as a constant that decides as `$algorithm` does, so that the
+/// compiler can drop the other algorithms from it. `$otherwise` is for those that have no word.
+macro_rules! per_algorithm {
+    ($algorithm:expr, |$constant:ident| $body:expr, $otherwise:expr) => {
+        per_algorithm!(@arms $algorithm, $constant, $body, $otherwise,
+            TokenBucket | Gcra, LeakyBucket, FixedWindow, FixedWindowFromFirst, SlidingCounter)
+    };
+    (@arms $algorithm:expr, $constant:ident, $body:expr, $otherwise:expr,
+        $($name:ident $(| $alike:ident)?),*) => {{
+        use $crate::policy::Algorithm;
+        match $algorithm {
+            $(Algorithm::$name $(| Algorithm::$alike)? => {
+                const $constant: Algorithm = Algorithm::$name;
+                $body
+            })*
+            _ => $otherwise,
+        }
+    }};
+}
+pub(crate) use per_algorithm;
+
 impl Rule {
     /// The rule for `policy`, in force from `start`.
     pub(crate) fn new(policy: &Policy, start: u64) -> Self {
         let (algorithm, period) = (policy.algorithm(), policy.period_ns());
-        let (origin, scale, unit) = if algorithm.is_bucket() {
+        let (origin, scale, unit, quotient) = if algorithm.is_bucket() {
             let (slope, unit) = bucket::slope_and_unit(policy);
-            (start, slope, unit)
+            (start, slope, unit, bucket::nanos_to_horizon(slope))
         } else if algorithm.fits_a_word() {
             // A period early, so that a window still open at a change of policy has a number.
-            let early = start.saturating_sub(period);
-            let origin = early - early % range::window_tick(algorithm, period);
-            (origin, period, range::count_bits(policy).into())
+            let (early, tick) =
+                (start.saturating_sub(period), range::window_tick(algorithm, period));
+            (early - early % tick, period, range::count_bits(policy).into(), u64::MAX / tick)
         } else {
-            (start, period, 0)
+            (start, period, 0, 0)
         };
-        Self { algorithm, origin, scale, unit, capacity: policy.burst() }
+        Self { algorithm, origin, scale, unit, capacity: policy.burst(), quotient }
+    }
+
+    /// For windows: the whole ticks from the origin to `now`, and the nanoseconds over.
+    #[inline(always)]
+    pub(super) fn ticks_until(&self, now: u64) -> (u64, u64) {
+        let tick = range::window_tick(self.algorithm, self.scale);
+        let elapsed = now.saturating_sub(self.origin);
+        // The quotient is rounded down, which leaves this at most one short.
+        let ticks = ((u128::from(elapsed) * u128::from(self.quotient)) >> 64) as u64;
+        let over = elapsed - ticks * tick;
+        if over < tick { (ticks, over) } else { (ticks + 1, over - tick) }
     }
 
     /// Restates `state`, kept under `self`, for the rule `next` that took over at `switch`.
@@ -92,12 +127,12 @@ impl Rule {
         }
     }
 
-    pub(crate) fn to_words(self) -> [u64; 5] {
-        [self.algorithm as u64, self.origin, self.scale, self.unit, self.capacity]
+    pub(crate) fn to_words(self) -> [u64; 6] {
+        [self.algorithm as u64, self.origin, self.scale, self.unit, self.capacity, self.quotient]
     }
 
     #[inline(always)]
-    pub(crate) fn from_words([code, origin, scale, unit, capacity]: [u64; 5]) -> Self {
-        Self { algorithm: Algorithm::from_code(code), origin, scale, unit, capacity }
+    pub(crate) fn from_words([code, origin, scale, unit, capacity, quotient]: [u64; 6]) -> Self {
+        Self { algorithm: Algorithm::from_code(code), origin, scale, unit, capacity, quotient }
     }
 }

@@ -50,13 +50,12 @@ impl Window {
     pub(crate) fn new(rule: &Rule, state: u64, now: u64) -> Self {
         let field = CountField::of(rule);
         let (number, count) = (state >> field.bits, state & field.full());
-        let elapsed = now.saturating_sub(rule.origin);
-        let (tick, ticks_open) = match rule.algorithm {
-            Algorithm::FixedWindowFromFirst => (elapsed / MILLISECOND, rule.scale / MILLISECOND),
-            _ => (elapsed / rule.scale.max(1), 1),
+        let ticks_open = match rule.algorithm {
+            Algorithm::FixedWindowFromFirst => rule.scale / MILLISECOND,
+            _ => 1,
         };
         // Time stops at the last number, which closes the gate instead of wrapping.
-        let tick = tick.min(Self::last_number(rule));
+        let tick = rule.ticks_until(now).0.min(Self::last_number(rule));
         if count > 0 && tick < number + ticks_open {
             Self { rule: *rule, number, count }
         } else {
@@ -122,6 +121,11 @@ impl WordGauge for Window {
     #[inline(always)]
     fn charged(&self, cost: u64) -> u64 {
         self.number << self.rule.unit | CountField::of(&self.rule).add(self.count, cost)
+    }
+
+    #[inline(always)]
+    fn admitted(&self, cost: u64) -> u64 {
+        (self.number << self.rule.unit) + self.count + cost
     }
 
     #[inline(always)]

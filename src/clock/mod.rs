@@ -11,6 +11,7 @@ use std::time::Duration;
 pub use self::tokio::TokioClock;
 use crate::policy::Algorithm;
 pub use manual::ManualClock;
+pub(crate) use system::SLACK;
 use system::SystemClock;
 
 /// The last time there is, in the year 2262. It leaves a word's top bit free.
@@ -56,21 +57,12 @@ impl From<TokioClock> for Clock {
 }
 
 impl Clock {
-    /// The cheapest reading. It may be up to [`slack`](Self::slack) older than the loads before it.
+    /// The cheapest reading. It may be up to [`SLACK`] older than the loads before it.
     #[inline(always)]
     pub(crate) fn glance(&self, algorithm: Algorithm) -> u64 {
         match &self.0 {
             Source::System(clock) => clock.glance(algorithm.follows_calendar()),
             _ => self.now(algorithm),
-        }
-    }
-
-    /// How far a [`glance`](Self::glance) can lag, in nanoseconds.
-    #[inline(always)]
-    pub(crate) fn slack(&self) -> u64 {
-        match &self.0 {
-            Source::System(_) => system::SLACK,
-            _ => 0,
         }
     }
 

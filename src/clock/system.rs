@@ -12,13 +12,11 @@ use super::nanos;
 use crate::sync::hint;
 
 /// Far more than the processor can run ahead of a load, or a bridged reading can be off.
-pub(super) const SLACK: u64 = 10_000;
+pub(crate) const SLACK: u64 = 10_000;
 /// At NTP's steepest slew of 500 ppm, a bridge this long is off by half a microsecond.
 const LONGEST_BRIDGE: u64 = 1_000_000;
 /// Readings further apart than this were interrupted, and do not mark one instant.
 const LONGEST_PAIRING: u64 = 400;
-/// Fraction bits of the nanoseconds per tick.
-const FRACTION: u32 = 32;
 
 thread_local! {
     /// The counter and the monotonic clock at one instant. Per thread, so that refreshing it
@@ -29,7 +27,9 @@ thread_local! {
 #[derive(Clone, Debug)]
 struct Counter {
     source: quanta::Clock,
-    nanos_per_tick: u64,
+    /// Whole nanoseconds per tick, and 2^-64ths: two multiplies side by side and no shift.
+    whole: u64,
+    fraction: u64,
 }
 
 impl Counter {
@@ -40,13 +40,16 @@ impl Counter {
         let name = cfg!(target_os = "linux").then(|| std::fs::read_to_string(SOURCE))?.ok()?;
         matches!(name.trim(), "tsc" | "arch_sys_counter").then(|| {
             let source = quanta::Clock::new();
-            Self { nanos_per_tick: source.delta_as_nanos(0, 1 << FRACTION), source }
+            let per_tick = source.delta_as_nanos(0, 1 << 32);
+            Self { source, whole: per_tick >> 32, fraction: per_tick << 32 }
         })
     }
 
     #[inline(always)]
     fn nanos(&self) -> u64 {
-        ((u128::from(self.source.raw()) * u128::from(self.nanos_per_tick)) >> FRACTION) as u64
+        let ticks = self.source.raw();
+        let part = (u128::from(ticks) * u128::from(self.fraction)) >> 64;
+        ticks.wrapping_mul(self.whole).wrapping_add(part as u64)
     }
 }
 

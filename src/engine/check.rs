@@ -6,56 +6,50 @@
 use crossbeam_utils::Backoff;
 
 use super::terms::Version;
+use super::timing::{Fresh, Given, Timing};
 use super::{Call, Engine};
-use crate::algorithm::{Gauge, Outcome, Request, WordGauge, grant, with_gauge};
+use crate::algorithm::{Gauge, Outcome, Request, WordGauge, grant, per_algorithm, with_gauge};
+use crate::clock::SLACK;
 use crate::decision::Decision;
 use crate::policy::Algorithm;
-
-/// Where a check gets its time.
-pub(crate) enum Timing<'a> {
-    Clock,
-    /// From the caller, who answers for it.
-    Given(u64),
-    /// From an earlier check of the same batch, if there was one.
-    Shared(&'a mut Option<(Version, u64)>),
-}
+use crate::table::Entry;
 
 enum Miss {
     /// Another thread changed the word first.
     Raced,
+    /// Under this version the key has no word, or the algorithm has none.
+    Wordless(Version),
     NotSimple,
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64) -> Decision {
-        self.check_timed(hash, cost, Timing::Clock)
+        self.check_timed(hash, cost, &mut Fresh)
     }
 
     #[inline(always)]
-    pub(crate) fn check_timed(&self, hash: u64, cost: u64, mut timing: Timing<'_>) -> Decision {
-        match self.attempt(hash, cost, &mut timing) {
+    pub(crate) fn check_timed(&self, hash: u64, cost: u64, timing: &mut impl Timing) -> Decision {
+        match self.attempt(hash, cost, timing) {
             Ok(decision) => decision,
-            Err(miss) => self.check_again(hash, cost, timing, miss),
+            Err(Miss::Wordless(version)) => {
+                self.check_wordless(hash, cost, timing.hand_over(), version)
+            }
+            Err(miss) => self.check_again(hash, cost, timing.hand_over(), miss),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn check_again(&self, hash: u64, cost: u64, timing: Timing<'_>, mut miss: Miss) -> Decision {
-        let (mut timing, at) = match timing {
-            Timing::Given(now) => (timing, Some(now)),
-            Timing::Clock => (timing, None),
-            Timing::Shared(reading) => {
-                // This call reads a later time, and the calls after it must not use an earlier.
-                *reading = None;
-                (Timing::Clock, None)
-            }
-        };
+    fn check_again(&self, hash: u64, cost: u64, at: Option<u64>, mut miss: Miss) -> Decision {
         let backoff = Backoff::new();
         while let Miss::Raced = miss {
             backoff.spin();
-            match self.attempt(hash, cost, &mut timing) {
+            let attempted = match at {
+                Some(now) => self.attempt(hash, cost, &mut Given(now)),
+                None => self.attempt(hash, cost, &mut Fresh),
+            };
+            match attempted {
                 Ok(decision) => return decision,
                 Err(again) => miss = again,
             }
@@ -64,26 +58,47 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn attempt(&self, hash: u64, cost: u64, timing: &mut Timing<'_>) -> Result<Decision, Miss> {
+    fn attempt(&self, hash: u64, cost: u64, timing: &mut impl Timing) -> Result<Decision, Miss> {
         let version = self.terms.version();
-        let algorithm = self.terms.steady_algorithm();
-        if !version.is_steady() || !algorithm.fits_a_word() {
+        if !version.is_steady() {
             return Err(Miss::NotSimple);
         }
-        let entry = self.find(hash).ok_or(Miss::NotSimple)?;
-        let (mut now, lag) = self.read_time(timing, version, algorithm);
-        let rule = self.terms.steady_rule(algorithm);
+        let entry = self.find(hash).ok_or(Miss::Wordless(version))?;
+        match self.terms.steady_algorithm() {
+            // Tested first and apart, which spares the commonest case an indirect jump.
+            Algorithm::TokenBucket | Algorithm::Gcra => {
+                self.attempt_on(entry, Algorithm::TokenBucket, version, cost, timing)
+            }
+            other => per_algorithm!(
+                other,
+                |ALGORITHM| self.attempt_on(entry, ALGORITHM, version, cost, timing),
+                Err(Miss::Wordless(version))
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn attempt_on(
+        &self,
+        entry: Entry<'_>,
+        algorithm: Algorithm,
+        version: Version,
+        cost: u64,
+        timing: &mut impl Timing,
+    ) -> Result<Decision, Miss> {
+        let (mut now, lag) = timing.read(&self.clock, algorithm, version);
+        let (rule, seal) = self.terms.steady_rule(algorithm);
         if !self.terms.still(version) {
             return Err(Miss::NotSimple);
         }
 
-        let state = entry.payload() ^ version.seal();
+        let state = entry.payload() ^ seal;
         let (outcome, charged) = with_gauge!(&rule, state, now, |gauge| {
             let grant = grant(&gauge, Request::check(cost));
-            (grant.outcome, (grant.cost > 0).then(|| gauge.charged(cost)))
+            (grant.outcome, (grant.cost > 0).then(|| gauge.admitted(cost)))
         });
         if let Some(charged) = charged {
-            let won = entry.replace(charged ^ version.seal());
+            let won = entry.replace(charged ^ seal);
             return won
                 .then(|| Decision::deferred(outcome, rule, charged, now, cost))
                 .ok_or(Miss::Raced);
@@ -91,52 +106,15 @@ impl Engine {
         if outcome == Outcome::Limited {
             // A refusal must rest on a time after the state was loaded. This one does if the call
             // would be refused even at the latest time that the reading could stand for.
-            let lag = match lag {
-                Some(lag) => lag,
-                None => {
-                    now = self.refresh_shared(timing, version, algorithm)?;
-                    self.clock.slack()
-                }
-            };
-            if with_gauge!(&rule, state, now.saturating_add(lag), |gauge| gauge.fits(cost)) {
+            if lag.is_none() {
+                timing.hand_over();
+                now = timing.read(&self.clock, algorithm, version).0;
+                self.terms.still(version).then_some(()).ok_or(Miss::NotSimple)?;
+            }
+            if with_gauge!(&rule, state, now + lag.unwrap_or(SLACK), |gauge| gauge.fits(cost)) {
                 return Err(Miss::NotSimple);
             }
         }
         Ok(Decision::deferred(outcome, rule, state, now, cost))
-    }
-
-    /// The time, and how far behind the word just loaded it can be, if that has a bound.
-    #[inline(always)]
-    fn read_time(
-        &self,
-        timing: &mut Timing<'_>,
-        version: Version,
-        algorithm: Algorithm,
-    ) -> (u64, Option<u64>) {
-        match timing {
-            Timing::Given(now) => (*now, Some(0)),
-            Timing::Shared(Some((read_under, now))) if *read_under == version => (*now, None),
-            Timing::Clock | Timing::Shared(_) => {
-                let now = self.clock.glance(algorithm);
-                if let Timing::Shared(reading) = timing {
-                    **reading = Some((version, now));
-                }
-                (now, Some(self.clock.slack()))
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn refresh_shared(
-        &self,
-        timing: &mut Timing<'_>,
-        version: Version,
-        algorithm: Algorithm,
-    ) -> Result<u64, Miss> {
-        if let Timing::Shared(reading) = timing {
-            **reading = None;
-        }
-        let (now, _) = self.read_time(timing, version, algorithm);
-        self.terms.still(version).then_some(now).ok_or(Miss::NotSimple)
     }
 }

@@ -3,13 +3,15 @@
 use crossbeam_utils::Backoff;
 
 use super::Engine;
-use super::terms::View;
+use super::terms::{Version, View};
 use crate::algorithm::bucket::{Bucket, Place};
-use crate::algorithm::log::Log;
-use crate::algorithm::{Figures, Grant, Outcome, Request, WordGauge, grant, with_gauge};
+use crate::algorithm::log::{Log, Span};
+use crate::algorithm::{Figures, Grant, Outcome, Request, WordGauge};
+use crate::algorithm::{grant, per_algorithm, with_gauge};
 use crate::decision::Decision;
+use crate::log_store::{Keyed, Logged};
 use crate::policy::Algorithm;
-use crate::table::{Counters, Entry, Ledger, Vacancy};
+use crate::table::{Entry, Ledger, Vacancy};
 
 /// Due logs looked at per admitted call: more than one, so that cleaning outruns new keys.
 const CLEANING_STEPS: usize = 2;
@@ -86,14 +88,44 @@ impl Engine {
         }
     }
 
+    /// A plain check of a key that had no word under `version`. Its first attempt is the code of
+    /// [`decide`](Self::decide), compiled for this one request and for each algorithm apart.
+    #[inline(never)]
+    pub(super) fn check_wordless(
+        &self,
+        hash: u64,
+        cost: u64,
+        at: Option<u64>,
+        version: Version,
+    ) -> Decision {
+        let call = || Call { at, ..Call::new(hash, Request::check(cost)) };
+        let decided = per_algorithm!(
+            self.terms.steady_algorithm(),
+            |ALGORITHM| match self.terms.steady(version) {
+                Some(view) => self.decide_for_newcomer(&view.known_as(ALGORITHM), call(), None),
+                None => None,
+            },
+            match self.terms.steady(version) {
+                Some(view) if view.terms.rule.algorithm == Algorithm::SlidingLog => {
+                    self.decide_in_log(&view, call(), None)
+                }
+                _ => None,
+            }
+        );
+        match decided {
+            Some(decision) => decision,
+            None => self.decide(call(), None),
+        }
+    }
+
     /// The call's time, read after all loads so far. `None` if the policy has moved on (P2).
-    #[inline]
+    #[inline(always)]
     pub(super) fn time_under(&self, view: &View, at: Option<u64>) -> Option<u64> {
         let now = at.unwrap_or_else(|| self.clock.now(view.terms.rule.algorithm));
         self.terms.still(view.version).then_some(now)
     }
 
-    #[inline]
+    #[inline(always)]
     fn evaluate(view: &View, call: Call, state: u64, now: u64) -> Evaluated<'_> {
         let (grant, charged) = with_gauge!(&view.terms.rule, state, now, |gauge| {
             let grant = grant(&gauge, call.request);
@@ -103,7 +135,7 @@ impl Engine {
     }
 
     /// Decides on a live or pending word that stands for `state`. `None` if it lost a race.
-    #[inline]
+    #[inline(always)]
     fn decide_on(
         &self,
         view: &View,
@@ -129,6 +161,7 @@ impl Engine {
         Some(evaluated.decision())
     }
 
+    #[inline(always)]
     fn decide_for_newcomer(
         &self,
         view: &View,
@@ -142,15 +175,17 @@ impl Engine {
         if evaluated.grant.cost == 0 {
             return self.terms.still(view.version).then(|| evaluated.decision());
         }
-        let vacancy = table.vacancy(call.hash, self.settings.when_full, |payload| {
-            with_gauge!(rule, view.open(payload), now, |gauge| gauge.used())
-        });
+        let vacancy = table.vacancy(
+            call.hash,
+            self.settings.when_full,
+            #[inline(always)]
+            |payload| with_gauge!(rule, view.open(payload), now, |gauge| gauge.used()),
+        )?;
         self.terms.still(view.version).then_some(())?;
         match vacancy {
-            Vacancy::Present => return None,
             Vacancy::Full => {
                 if call.charges {
-                    table.count_refusal(call.hash);
+                    table.count_refusal();
                 }
                 return Some(Decision::new(Outcome::TableFull, Figures::default()));
             }
@@ -166,6 +201,7 @@ impl Engine {
         decision
     }
 
+    #[inline(always)]
     fn decide_in_log(&self, view: &View, call: Call, stub: Option<&mut Stub>) -> Option<Decision> {
         static NEW_KEY: Log = Log::new();
         let (store, rule) = (self.logs.get()?, &view.terms.rule);
@@ -173,37 +209,28 @@ impl Engine {
         let now = self.time_under(view, call.at)?;
         shard.enter_era(view.terms.era, &store.budget);
 
-        let span = shard.log(call.hash).unwrap_or(&NEW_KEY).span(rule, now);
-        let grant = grant(&span, call.request);
-        let answer =
-            |span: &_| Decision::new(grant.outcome, Figures::read(span, now, call.request, grant));
+        let keyed = shard.keyed_mut(call.hash);
+        let span = keyed.as_deref().map_or(&NEW_KEY, Keyed::log).span(rule, now);
+        let (grant, expired) = (grant(&span, call.request), span.first);
+        let figures_of = |span: &Span<'_>| Figures::read(span, now, call.request, grant);
         let full = Decision::new(Outcome::TableFull, Figures::default());
-        if grant.cost == 0 {
-            return Some(answer(&span));
-        } else if !call.charges {
-            let has_room = store.has_room(&shard, call.hash, rule, now);
-            return Some(if has_room { answer(&span) } else { full });
+        if grant.cost == 0 || !call.charges {
+            let answer = Decision::new(grant.outcome, figures_of(&span));
+            let has_room = grant.cost == 0 || store.has_room(&shard, call.hash, rule, now);
+            return Some(if has_room { answer } else { full });
         }
-        loop {
-            let charge = (rule, now, grant.cost);
-            if let Some((logged, log)) =
-                shard.record(call.hash, charge, store.keys_per_shard(), &store.budget)
-            {
-                let figures = Figures::read(&log.span(rule, now), now, call.request, grant);
-                if logged.is_new_key {
-                    Counters::bump(&store.counters.claims);
-                }
-                if let Some(stub) = stub {
-                    (stub.cost, stub.owner, stub.window) = (grant.cost, logged.id, logged.time);
-                }
-                shard.clean(rule, now, CLEANING_STEPS, &store.budget);
-                return Some(Decision::new(grant.outcome, figures));
-            }
-            if !store.make_room(&mut shard, call.hash, rule, now) {
-                Counters::bump(&store.counters.refusals);
-                return Some(full);
-            }
+        let charge = (rule, now, grant.cost);
+        let mut logged = keyed.and_then(|keyed| keyed.record(expired, charge, &store.budget));
+        if logged.is_none() {
+            logged = store.record_with_room_made(&mut shard, call.hash, charge);
         }
+        let Some(Logged { id, time, log }) = logged else { return Some(full) };
+        let figures = figures_of(&log.unexpired(rule));
+        if let Some(stub) = stub {
+            (stub.cost, stub.owner, stub.window) = (grant.cost, id, time);
+        }
+        shard.clean(rule, now, CLEANING_STEPS, &store.budget);
+        Some(Decision::new(grant.outcome, figures))
     }
 }
 
@@ -219,7 +246,7 @@ struct Evaluated<'a> {
 }
 
 impl Evaluated<'_> {
-    #[inline]
+    #[inline(always)]
     fn decision(&self) -> Decision {
         let Self { view, request, now, grant, .. } = *self;
         let (rule, state) = (view.terms.rule, self.charged.unwrap_or(self.state));

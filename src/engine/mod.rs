@@ -9,6 +9,7 @@ mod lock_freedom;
 mod refund;
 mod stats;
 mod terms;
+mod timing;
 
 use std::sync::OnceLock;
 
@@ -21,11 +22,11 @@ use crate::policy::{Algorithm, Policy};
 use crate::sync::{AtomicU64, Mutex, Wakers};
 use crate::table::{Entry, Ledger, Table, WhenFull};
 pub(crate) use change::Usage;
-pub(crate) use check::Timing;
 pub(crate) use decide::{Call, Stub};
 pub(crate) use refund::{Return, TurnStatus};
 pub use stats::Stats;
 use terms::LiveTerms;
+pub(crate) use timing::{Given, Shared};
 
 /// Everything about a limiter that stays as it was built.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,8 +81,9 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(policy: Policy, settings: Settings, clock: Clock) -> Result<Self, Error> {
-        if settings.max_keys == Some(0) {
-            let message = "max_keys must be at least 1, such as 100000";
+        let sizes = [("max_keys", settings.max_keys), ("max_log_entries", settings.max_log_entries)];
+        if let Some((name, _)) = sizes.iter().find(|(_, size)| *size == Some(0)) {
+            let message = format!("{name} must be at least 1, such as 100000");
             return Err(Error::new(ErrorKind::InvalidConfig, message));
         }
         let engine = Self::unprepared(policy, settings, clock);

@@ -48,10 +48,10 @@ impl Engine {
     }
 
     /// Counts a refusal for lack of room that was found by a peek.
-    pub(crate) fn count_table_full(&self, hash: u64) {
+    pub(crate) fn count_table_full(&self) {
         match (self.policy().algorithm(), self.table(), self.logs.get()) {
             (Algorithm::SlidingLog, _, Some(store)) => _ = Counters::bump(&store.counters.refusals),
-            (_, Some(table), _) => table.count_refusal(hash),
+            (_, Some(table), _) => table.count_refusal(),
             _ => {}
         }
     }

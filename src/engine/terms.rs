@@ -96,7 +96,7 @@ impl<const N: usize> Cells<N> {
 
 #[repr(C)]
 struct TermCells {
-    rule: Cells<5>,
+    rule: Cells<6>,
     policy: Cells<4>,
     history: Cells<3>,
 }
@@ -104,7 +104,7 @@ struct TermCells {
 impl TermCells {
     fn new(terms: &Terms) -> Self {
         let cells = Self {
-            rule: Cells::new([0; 5]),
+            rule: Cells::new([0; 6]),
             policy: Cells::new([0; 4]),
             history: Cells::new([0; 3]),
         };
@@ -112,7 +112,7 @@ impl TermCells {
         cells
     }
 
-    #[inline]
+    #[inline(always)]
     fn load(&self) -> Terms {
         let [era, high, low] = self.history.load();
         Terms {
@@ -152,14 +152,21 @@ pub(super) struct View {
 }
 
 impl View {
+    /// The same view, with its algorithm given as a constant for the compiler to work from.
+    #[inline(always)]
+    pub(super) fn known_as(mut self, algorithm: Algorithm) -> Self {
+        self.terms.rule.algorithm = algorithm;
+        self
+    }
+
     /// Whether the payload is still sealed for the epoch before.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_stale(&self, payload: u64) -> bool {
-        (payload ^ self.version.seal()) & PARITY != 0
+        !self.version.is_steady() && (payload ^ self.version.seal()) & PARITY != 0
     }
 
     /// The state in a payload, in terms of the current rule.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&self, payload: u64) -> u64 {
         if !self.is_stale(payload) {
             return payload ^ self.version.seal();
@@ -169,10 +176,12 @@ impl View {
     }
 }
 
-/// The version and the rule come first, so that a check reads one cache line of this.
+/// The version, its seal and the rule come first, so that a check reads one cache line of this.
 #[repr(C, align(64))]
 pub(super) struct LiveTerms {
     version: AtomicU64,
+    /// Part of the steady record.
+    seal: Cells<1>,
     steady: TermCells,
     change: Change,
 }
@@ -186,7 +195,8 @@ impl LiveTerms {
             era: Cells::new([0]),
             switch: AtomicU64::new(start),
         };
-        Self { version: AtomicU64::new(0), steady: TermCells::new(&terms), change }
+        let seal = Cells::new([Version(0).seal()]);
+        Self { version: AtomicU64::new(0), seal, steady: TermCells::new(&terms), change }
     }
 
     #[inline(always)]
@@ -211,14 +221,26 @@ impl LiveTerms {
         Algorithm::from_code(self.steady.rule.0[0].load(Ordering::Relaxed))
     }
 
-    /// The steady rule, to be trusted only after [`still`](Self::still).
+    /// The steady rule and seal, to be trusted only after [`still`](Self::still).
     #[inline(always)]
-    pub(super) fn steady_rule(&self, algorithm: Algorithm) -> Rule {
-        let [_, origin, scale, unit, capacity] = &self.steady.rule.0;
+    pub(super) fn steady_rule(&self, algorithm: Algorithm) -> (Rule, u64) {
+        let [_, origin, scale, unit, capacity, quotient] = &self.steady.rule.0;
         // Relaxed: see `Cells`.
         let load = |cell: &AtomicU64| cell.load(Ordering::Relaxed);
-        let (origin, scale) = (load(origin), load(scale));
-        Rule { algorithm, origin, scale, unit: load(unit), capacity: load(capacity) }
+        let (origin, scale, quotient) = (load(origin), load(scale), load(quotient));
+        let (unit, capacity, [seal]) = (load(unit), load(capacity), self.seal.load());
+        (Rule { algorithm, origin, scale, unit, capacity, quotient }, seal)
+    }
+
+    /// The terms of `version`, if it is steady and has not passed.
+    #[inline(always)]
+    pub(super) fn steady(&self, version: Version) -> Option<View> {
+        let terms = self.steady.load();
+        (version.is_steady() && self.still(version)).then_some(View {
+            version,
+            terms,
+            carried: None,
+        })
     }
 
     /// The terms in force. It repeats only when a change has moved on meanwhile.
@@ -226,12 +248,11 @@ impl LiveTerms {
     pub(super) fn current(&self, clock: &Clock) -> View {
         loop {
             let version = self.version();
-            if version.is_steady() {
-                let terms = self.steady.load();
-                if self.still(version) {
-                    return View { version, terms, carried: None };
-                }
-            } else if let Some(view) = self.during_change(version, clock) {
+            if let Some(view) = self.steady(version) {
+                return view;
+            } else if !version.is_steady()
+                && let Some(view) = self.during_change(version, clock)
+            {
                 return view;
             }
         }
@@ -282,6 +303,7 @@ impl LiveTerms {
         let view = self.current(clock);
         sweep(&view);
         self.steady.store(&view.terms);
+        self.seal.store([view.version.seal()]);
         // SeqCst: publishes `steady` and the sweep, in the order of `still`.
         self.version.store(steady + 2, Ordering::SeqCst);
     }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::{DirectLimiter, Limiter};
 use crate::clock::Clock;
 use crate::engine::{Engine, Settings};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::policy::Policy;
 use crate::table::WhenFull;
 
@@ -46,10 +46,6 @@ impl<L> Builder<L> {
     }
 
     fn engine(self) -> Result<Engine, Error> {
-        if self.settings.max_log_entries == Some(0) {
-            let message = "max_log_entries must be at least 1, such as 1000000";
-            return Err(Error::new(ErrorKind::InvalidConfig, message));
-        }
         Engine::new(self.policy, self.settings, self.clock.unwrap_or_default())
     }
 }

@@ -201,7 +201,7 @@ fn charge_all<'a>(limits: &mut [Limit<'a>], cost: u64) -> Verdict<'a> {
     if !all_fit {
         for limit in limits.iter() {
             if limit.decision.is_some_and(|peeked| peeked.outcome() == Outcome::TableFull) {
-                limit.engine.count_table_full(limit.hash);
+                limit.engine.count_table_full();
             }
         }
     } else if let Some(refused) = limits.iter_mut().position(|limit| !limit.charge(cost)) {

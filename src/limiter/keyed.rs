@@ -9,12 +9,14 @@ use std::sync::Arc;
 use super::operations::{management, operations};
 use super::{Builder, Limit};
 use crate::decision::Decision;
-use crate::engine::{Engine, Settings, Timing};
+use crate::engine::{Engine, Settings, Shared};
 use crate::policy::Policy;
 use crate::sync::key_hasher;
 
-/// How many calls of a batch are hashed and prefetched before the first is decided.
-const BATCH_CHUNK: usize = 64;
+/// How many calls of a batch are hashed and prefetched ahead of the one being decided.
+const LOOKAHEAD: usize = 16;
+/// How many calls of a batch share one clock reading at most.
+const CALLS_PER_READING: usize = 64;
 
 /// One limit for each key, in fixed memory. Clones are cheap and share their state.
 ///
@@ -110,24 +112,26 @@ impl<K: Hash + ?Sized> Limiter<K> {
     ) where
         K: 'k,
     {
-        let (engine, mut calls) = (&*self.engine, calls.into_iter());
-        let mut chunk = [(0, 0); BATCH_CHUNK];
-        let mut position = 0;
+        let (engine, mut calls) = (&*self.engine, calls.into_iter().fuse());
+        let (mut ahead, mut reading) = ([(0, 0); LOOKAHEAD], Shared::default());
+        let (mut fetched, mut position) = (0, 0);
         loop {
-            let mut filled = 0;
-            for (place, (key, cost)) in chunk.iter_mut().zip(&mut calls) {
-                *place = (self.hasher.hash_one(key), cost);
-                engine.prefetch(place.0);
-                filled += 1;
+            while fetched < position + LOOKAHEAD
+                && let Some((key, cost)) = calls.next()
+            {
+                let hash = self.hasher.hash_one(key);
+                engine.prefetch(hash);
+                ahead[fetched % LOOKAHEAD] = (hash, cost);
+                fetched += 1;
             }
-            let mut reading = None;
-            for &(hash, cost) in chunk.iter().take(filled) {
-                decided(position, engine.check_timed(hash, cost, Timing::Shared(&mut reading)));
-                position += 1;
-            }
-            if filled < BATCH_CHUNK {
+            if position == fetched {
                 return;
+            } else if position % CALLS_PER_READING == 0 {
+                reading = Shared::default();
             }
+            let (hash, cost) = ahead[position % LOOKAHEAD];
+            decided(position, engine.check_timed(hash, cost, &mut reading));
+            position += 1;
         }
     }
 

@@ -30,7 +30,7 @@ macro_rules! operations {
             cost: u64,
             now: ::std::time::Duration,
         ) -> $crate::Decision {
-            let timing = $crate::engine::Timing::Given($crate::clock::nanos(now));
+            let timing = &mut $crate::engine::Given($crate::clock::nanos(now));
             self.route($($key,)? |engine, hash| engine.check_timed(hash, cost, timing))
         }
 

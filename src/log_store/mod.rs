@@ -10,7 +10,7 @@ use crate::algorithm::Rule;
 use crate::algorithm::log::Entry;
 use crate::sync::{Mutex, MutexGuard, Ordering, unpoisoned};
 use crate::table::{Counters, WhenFull};
-pub(crate) use shard::Shard;
+pub(crate) use shard::{Keyed, Logged, Shard};
 
 /// Large enough that a quarter more, the slack below, is eight standard deviations.
 const KEYS_PER_SHARD: usize = 1024;
@@ -82,10 +82,39 @@ impl LogStore {
             || shard.may_hold_recovered_key(rule, now)
     }
 
+    /// Logs a call of a key that has no log yet, or no memory for the entry. `None` if no room can
+    /// be made.
+    #[inline(never)]
+    pub(crate) fn record_with_room_made<'a>(
+        &self,
+        shard: &'a mut Shard,
+        hash: u64,
+        charge @ (rule, now, _): (&Rule, u64, u64),
+    ) -> Option<Logged<'a>> {
+        loop {
+            if shard.log(hash).is_none()
+                && shard.keys() < self.keys_per_shard
+                && shard.open(hash, rule, now, &self.budget)
+            {
+                Counters::bump(&self.counters.claims);
+            }
+            let record = |keyed: &mut Keyed| {
+                let expired = keyed.log().span(rule, now).first;
+                keyed.record(expired, charge, &self.budget).map(|logged| (logged.id, logged.time))
+            };
+            if let Some((id, time)) = shard.keyed_mut(hash).and_then(record) {
+                return Some(Logged { id, time, log: shard.log(hash)? });
+            } else if !self.make_room(shard, hash, rule, now) {
+                Counters::bump(&self.counters.refusals);
+                return None;
+            }
+        }
+    }
+
     /// Frees what the key needs to log one more call: a place in `shard`, and memory for an
     /// entry. It frees one thing at a time; false if nothing is left to free.
     #[cold]
-    pub(crate) fn make_room(&self, shard: &mut Shard, hash: u64, rule: &Rule, now: u64) -> bool {
+    fn make_room(&self, shard: &mut Shard, hash: u64, rule: &Rule, now: u64) -> bool {
         let evicts = self.when_full == WhenFull::EvictLeastUsed;
         let evict = |shard: &mut Shard| {
             let evicted = evicts && shard.evict(hash, rule, now, &self.budget);
@@ -106,11 +135,6 @@ impl LogStore {
             || others().any(|mut other| clean(&mut other))
             || evict(shard)
             || others().any(|mut other| evict(&mut other))
-    }
-
-    #[inline]
-    pub(crate) fn keys_per_shard(&self) -> usize {
-        self.keys_per_shard
     }
 
     pub(crate) fn bytes(&self) -> usize {

@@ -12,7 +12,8 @@ use crate::algorithm::log::Log;
 /// As many as a key can choose from in the lock-free table.
 const EVICTION_CANDIDATES: usize = 16;
 
-struct Keyed {
+/// One key's log.
+pub(crate) struct Keyed {
     hash: u64,
     /// Tells this log from earlier ones of the same key, for refunds and the queue.
     id: u64,
@@ -26,10 +27,29 @@ impl Keyed {
         self.log.len() < self.drawn
     }
 
-    /// Forgets what has expired, and returns memory once three quarters of it are idle.
     #[inline]
-    fn trim(&mut self, rule: &Rule, now: u64, budget: &Budget) {
-        self.log.forget(self.log.span(rule, now).first);
+    pub(crate) fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// Drops the `expired` oldest entries and logs a call. `None` if the budget has no room.
+    #[inline(always)]
+    pub(crate) fn record(
+        &mut self,
+        expired: usize,
+        (rule, now, cost): (&Rule, u64, u64),
+        budget: &Budget,
+    ) -> Option<Logged<'_>> {
+        self.trim(expired, budget);
+        let fits = self.has_spare_entry() || !self.log.needs_entry(now, cost);
+        (fits || self.grow(rule, budget)).then_some(())?;
+        Some(Logged { id: self.id, time: self.log.record(now, cost), log: &self.log })
+    }
+
+    /// Forgets what has expired, and returns memory once three quarters of it are idle.
+    #[inline(always)]
+    fn trim(&mut self, expired: usize, budget: &Budget) {
+        self.log.forget(expired);
         let kept = 2 * self.log.len() + 2;
         if 2 * kept <= self.drawn && self.log.resize(kept) {
             budget.give_back(self.drawn - kept);
@@ -38,6 +58,7 @@ impl Keyed {
     }
 
     /// Doubles the log's memory, as far as the budget and the policy's count call for.
+    #[cold]
     fn grow(&mut self, rule: &Rule, budget: &Budget) -> bool {
         let useful = usize::try_from(rule.capacity).unwrap_or(usize::MAX);
         let wanted = match useful.checked_sub(self.drawn) {
@@ -56,10 +77,11 @@ impl Keyed {
 }
 
 /// Where a call was logged.
-pub(crate) struct Logged {
+pub(crate) struct Logged<'a> {
     pub id: u64,
     pub time: u64,
-    pub is_new_key: bool,
+    /// With nothing expired left in it.
+    pub log: &'a Log,
 }
 
 #[derive(Default)]
@@ -93,7 +115,11 @@ impl Shard {
     }
 
     #[inline]
-    pub(crate) fn log(&self, hash: u64) -> Option<&Log> {
+    pub(crate) fn keyed_mut(&mut self, hash: u64) -> Option<&mut Keyed> {
+        self.logs.find_mut(hash, |keyed| keyed.hash == hash)
+    }
+
+    pub(super) fn log(&self, hash: u64) -> Option<&Log> {
         self.keyed(hash).map(|keyed| &keyed.log)
     }
 
@@ -119,34 +145,16 @@ impl Shard {
         self.due.peek().is_some_and(|Reverse((time, ..))| time.saturating_add(rule.scale) <= now)
     }
 
-    /// Logs a call and returns the log. `None` if the shard or the budget has no room.
-    #[inline]
-    pub(crate) fn record(
-        &mut self,
-        hash: u64,
-        (rule, now, cost): (&Rule, u64, u64),
-        max_keys: usize,
-        budget: &Budget,
-    ) -> Option<(Logged, &Log)> {
-        let keys = self.logs.len();
-        let (keyed, is_new_key) = match self.logs.find_entry(hash, |keyed| keyed.hash == hash) {
-            Ok(known) => (known.into_mut(), false),
-            Err(absent) => {
-                let mut keyed = Keyed { hash, id: self.last_id + 1, log: Log::new(), drawn: 0 };
-                (keys < max_keys && keyed.grow(rule, budget)).then_some(())?;
-                self.last_id = keyed.id;
-                self.due.push(Reverse((now, hash, keyed.id)));
-                (
-                    absent.into_table().insert_unique(hash, keyed, |keyed| keyed.hash).into_mut(),
-                    true,
-                )
-            }
-        };
-        keyed.trim(rule, now, budget);
-        let fits = keyed.has_spare_entry() || !keyed.log.needs_entry(now, cost);
-        (fits || keyed.grow(rule, budget)).then_some(())?;
-        let time = keyed.log.record(now, cost);
-        Some((Logged { id: keyed.id, time, is_new_key }, &keyed.log))
+    /// Gives a new key a log with room for an entry. False if the budget has none.
+    pub(super) fn open(&mut self, hash: u64, rule: &Rule, now: u64, budget: &Budget) -> bool {
+        let mut keyed = Keyed { hash, id: self.last_id + 1, log: Log::new(), drawn: 0 };
+        let has_room = keyed.grow(rule, budget);
+        if has_room {
+            self.last_id = keyed.id;
+            self.due.push(Reverse((now, hash, keyed.id)));
+            self.logs.insert_unique(hash, keyed, |keyed| keyed.hash);
+        }
+        has_room
     }
 
     pub(crate) fn refund(&mut self, hash: u64, id: u64, time: u64, cost: u64, budget: &Budget) {
@@ -183,25 +191,32 @@ impl Shard {
     }
 
     /// Works through up to `steps` due items, stopping when one frees a key. True if one did.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn clean(&mut self, rule: &Rule, now: u64, steps: usize, budget: &Budget) -> bool {
         for _ in 0..steps {
             if !self.may_hold_recovered_key(rule, now) {
                 break;
-            }
-            let Some(Reverse((_, hash, id))) = self.due.pop() else { break };
-            let same = |keyed: &Keyed| keyed.hash == hash && keyed.id == id;
-            let Ok(mut found) = self.logs.find_entry(hash, same) else { continue };
-            found.get_mut().trim(rule, now, budget);
-            match found.get().log.latest() {
-                Some(latest) => self.due.push(Reverse((latest, hash, id))),
-                None => {
-                    budget.give_back(found.remove().0.drawn);
-                    return true;
-                }
+            } else if self.clean_next(rule, now, budget) {
+                return true;
             }
         }
         false
+    }
+
+    /// Frees the log of the first item, or else queues it again. True if it freed one.
+    #[inline(never)]
+    fn clean_next(&mut self, rule: &Rule, now: u64, budget: &Budget) -> bool {
+        let Some(Reverse((_, hash, id))) = self.due.pop() else { return false };
+        let same = |keyed: &Keyed| keyed.hash == hash && keyed.id == id;
+        let Ok(mut found) = self.logs.find_entry(hash, same) else { return false };
+        let expired = found.get().log.span(rule, now).first;
+        found.get_mut().trim(expired, budget);
+        let latest = found.get().log.latest();
+        match latest {
+            Some(latest) => self.due.push(Reverse((latest, hash, id))),
+            None => budget.give_back(found.remove().0.drawn),
+        }
+        latest.is_none()
     }
 
     /// Forgets the least used of the next few keys other than `spared`. False if there is none.

@@ -34,23 +34,20 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// Every variant, in declaration order, so that `ALL[a as usize] == a`.
-    const ALL: [Self; 9] = [
-        Self::TokenBucket,
-        Self::Gcra,
-        Self::LeakyBucket,
-        Self::FixedWindow,
-        Self::FixedWindowFromFirst,
-        Self::SlidingCounter,
-        Self::SlidingLog,
-        Self::Unlimited,
-        Self::Blocked,
-    ];
-
-    /// The inverse of `as u64`.
-    #[inline]
+    /// The inverse of `as u64`. A match, which the compiler turns into no work at all.
+    #[inline(always)]
     pub(crate) fn from_code(code: u64) -> Self {
-        Self::ALL.get(code as usize).copied().unwrap_or(Self::Blocked)
+        match code {
+            0 => Self::TokenBucket,
+            1 => Self::Gcra,
+            2 => Self::LeakyBucket,
+            3 => Self::FixedWindow,
+            4 => Self::FixedWindowFromFirst,
+            5 => Self::SlidingCounter,
+            6 => Self::SlidingLog,
+            7 => Self::Unlimited,
+            _ => Self::Blocked,
+        }
     }
 
     #[inline]

@@ -130,12 +130,15 @@ fn parse<'a>(words: &mut impl Iterator<Item = &'a str>) -> Result<Policy, String
 
 fn algorithm_named(word: &str) -> Result<Algorithm, String> {
     let name = word.replace('_', "-");
-    Algorithm::ALL.into_iter().find(|&algorithm| keyword(algorithm) == name).ok_or_else(|| {
-        format!(
-            "unknown algorithm {word:?}; use token-bucket, gcra, leaky-bucket, fixed-window, \
+    (0..=Algorithm::Blocked as u64)
+        .map(Algorithm::from_code)
+        .find(|&algorithm| keyword(algorithm) == name)
+        .ok_or_else(|| {
+            format!(
+                "unknown algorithm {word:?}; use token-bucket, gcra, leaky-bucket, fixed-window, \
              sliding-counter, sliding-log, unlimited or blocked, as in `token-bucket 10/s`"
-        )
-    })
+            )
+        })
 }
 
 fn number(word: Option<&str>, noun: &str, example: &str) -> Result<u64, String> {

@@ -6,6 +6,7 @@ pub(crate) mod hint;
 pub(crate) mod pause;
 mod wakers;
 
+use std::sync::atomic::AtomicUsize;
 pub(crate) use std::sync::atomic::Ordering;
 use std::sync::{LockResult, PoisonError};
 
@@ -26,6 +27,17 @@ pub(crate) use wakers::Wakers;
 /// Takes a lock's guard whether or not a holder panicked: no holder leaves its data half-written.
 pub(crate) fn unpoisoned<G>(result: LockResult<G>) -> G {
     result.unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A small number that tells this thread from those started shortly before and after it.
+#[inline]
+pub(crate) fn thread_number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local! {
+        // Relaxed: the number orders nothing.
+        static NUMBER: usize = THREADS.fetch_add(1, Ordering::Relaxed);
+    }
+    NUMBER.try_with(|number| *number).unwrap_or(0)
 }
 
 /// A hasher seeded by the operating system, so that clients cannot aim keys at one another.

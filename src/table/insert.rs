@@ -2,8 +2,10 @@
 //!
 //! The second scan follows Purcell and Harris, "Non-blocking hashtables with open addressing".
 
+use std::hint::select_unpredictable;
+
 use super::Table;
-use super::slot::{Entry, SLOTS, Word};
+use super::slot::{Entry, SLOTS, Word, home_lane};
 use crate::sync::{Ordering, fence};
 
 /// From this many keys in debt, a newcomer also considers its second bucket. Higher keeps more
@@ -34,77 +36,95 @@ pub(crate) enum Vacancy<'a> {
     },
     /// Another thread's unfinished insert of the same key.
     Unfinished(Entry<'a>),
-    /// The key has a live slot after all.
-    Present,
     Full,
 }
 
-/// One bucket's load and its cheapest slot.
-struct Survey<'a> {
+/// One bucket's load and its cheapest slot, as they seemed.
+struct Survey {
     in_debt: usize,
-    cheapest: Option<Entry<'a>>,
+    cheapest: usize,
     /// What taking `cheapest` loses: nothing, a recovered key's place, or a debt above that.
     loss: u64,
 }
 
 const LOSES_NOTHING: u64 = 0;
 const LOSES_A_PLACE: u64 = 1;
+/// Another thread's insert is under way in the slot.
+const NOT_ON_OFFER: u64 = u64::MAX;
+
+#[inline(always)]
+fn loss_of(entry: Entry<'_>, used: impl Fn(u64) -> u64) -> u64 {
+    entry.select(used(entry.payload()).wrapping_add(LOSES_A_PLACE), LOSES_NOTHING, NOT_ON_OFFER)
+}
 
 impl Table {
-    /// Chooses a slot for the key, without writing. `used` says how much a payload has used.
-    #[inline]
+    /// Chooses a slot for the key, without writing. `used` says how much a payload has used; it
+    /// is also called on words that hold none, and that answer is ignored. `None` means that
+    /// another thread got in first: look the key up again.
+    #[inline(always)]
     pub(crate) fn vacancy(
         &self,
         hash: u64,
         when_full: WhenFull,
-        used: impl Fn(u64) -> u64,
-    ) -> Vacancy<'_> {
-        let choose = || {
-            let first = self.survey(self.first_bucket(hash), hash, &used)?;
-            if first.in_debt < CROWDED && first.loss == LOSES_NOTHING {
-                return Ok(first);
-            }
-            let second = self.survey(self.second_bucket(hash), hash, &used)?;
-            // Sparing recovered keys saves them an insert when they come back.
-            let rank = |survey: &Survey| (survey.in_debt.max(CROWDED - 1), survey.loss);
-            Ok(if rank(&second) < rank(&first) { second } else { first })
-        };
-        match choose() {
-            Err(twin) => twin,
-            Ok(Survey { cheapest: Some(entry), loss, .. })
-                if loss <= LOSES_A_PLACE || when_full == WhenFull::EvictLeastUsed =>
-            {
-                Vacancy::Victim { entry, in_debt: loss > LOSES_A_PLACE }
-            }
-            Ok(_) => Vacancy::Full,
+        used: impl Fn(u64) -> u64 + Copy,
+    ) -> Option<Vacancy<'_>> {
+        let Survey { cheapest, loss, .. } = self.best_offer(hash, used)?;
+        let entry = self.read(cheapest)?;
+        if loss_of(entry, used) > loss {
+            return None;
         }
+        // An insert that turns out to be needless does no harm unless it costs a debt, which could
+        // be the key's own (T7), or is refused.
+        let in_debt = loss > LOSES_A_PLACE;
+        if in_debt && let Some(twin) = self.twin_of(hash, None) {
+            return (twin.word() == Word::Pending).then_some(Vacancy::Unfinished(twin));
+        }
+        let is_full = loss == NOT_ON_OFFER || in_debt && when_full == WhenFull::Refuse;
+        Some(if is_full { Vacancy::Full } else { Vacancy::Victim { entry, in_debt } })
     }
 
-    /// Fails on meeting the key itself (T7).
-    #[inline]
+    #[inline(always)]
+    fn best_offer(&self, hash: u64, used: impl Fn(u64) -> u64 + Copy) -> Option<Survey> {
+        let (index, home) = (self.first_bucket(hash), home_lane(hash));
+        let free = self.bucket(index)?.free_lanes();
+        // With this many free, the bucket is not crowded whatever the others owe.
+        if (CROWDED..SLOTS).fold(free, |lanes, _| lanes & lanes.wrapping_sub(1)) != 0 {
+            let lane =
+                select_unpredictable(free >> home & 1 == 1, home, free.trailing_zeros() as usize);
+            return Some(Survey {
+                in_debt: 0,
+                cheapest: index * SLOTS + lane,
+                loss: LOSES_NOTHING,
+            });
+        }
+        let first = self.survey(index, home, used)?;
+        if first.in_debt < CROWDED && first.loss == LOSES_NOTHING {
+            return Some(first);
+        }
+        let second = self.survey(self.second_bucket(hash), 0, used)?;
+        // Sparing recovered keys saves them an insert when they come back.
+        let rank = |survey: &Survey| (survey.in_debt.max(CROWDED - 1), survey.loss);
+        Some(select_unpredictable(rank(&second) < rank(&first), second, first))
+    }
+
+    /// Of equally cheap lanes it picks `favoured`, or else the lowest, where a search starts.
+    #[inline(always)]
     fn survey(
         &self,
         index: usize,
-        hash: u64,
-        used: &impl Fn(u64) -> u64,
-    ) -> Result<Survey<'_>, Vacancy<'_>> {
-        let bucket = self.bucket(index).ok_or(Vacancy::Full)?;
-        let mut survey = Survey { in_debt: 0, cheapest: None, loss: u64::MAX };
+        favoured: usize,
+        used: impl Fn(u64) -> u64 + Copy,
+    ) -> Option<Survey> {
+        let bucket = self.bucket(index)?;
+        let (mut in_debt, mut cheapest) = (0, favoured);
+        let mut least = loss_of(bucket.glimpse(favoured), used);
         for lane in 0..SLOTS {
-            let entry = bucket.read(index, lane);
-            let loss = match entry.word() {
-                Word::Free => LOSES_NOTHING,
-                Word::Live if entry.is_for(hash) => return Err(Vacancy::Present),
-                Word::Pending if entry.is_for(hash) => return Err(Vacancy::Unfinished(entry)),
-                Word::Live => used(entry.payload()).saturating_add(LOSES_A_PLACE),
-                Word::Taken | Word::Pending => u64::MAX,
-            };
-            survey.in_debt += usize::from(loss > LOSES_A_PLACE);
-            if loss < survey.loss {
-                (survey.cheapest, survey.loss) = (Some(entry), loss);
-            }
+            let loss = loss_of(bucket.glimpse(lane), used);
+            in_debt += usize::from(loss > LOSES_A_PLACE);
+            cheapest = select_unpredictable(loss < least, lane, cheapest);
+            least = least.min(loss);
         }
-        Ok(survey)
+        Some(Survey { in_debt, cheapest: index * SLOTS + cheapest, loss: least })
     }
 
     /// A pending slot that is the key's only one, for the caller to commit or [cancel](Self::cancel).
@@ -114,15 +134,14 @@ impl Table {
         let pending = match vacancy {
             Vacancy::Unfinished(entry) => entry,
             Vacancy::Victim { entry, in_debt } => {
-                let index = entry.slot / SLOTS;
-                let nonce = || self.count(index, |shard| &shard.claims);
-                let pending = self.bucket(index)?.take(&entry, hash, nonce)?;
+                let nonce = || self.count(|shard| &shard.claims);
+                let pending = self.bucket(entry.slot / SLOTS)?.take(&entry, hash, nonce)?;
                 if in_debt {
-                    self.count(index, |shard| &shard.early_evictions);
+                    self.count(|shard| &shard.early_evictions);
                 }
                 pending
             }
-            Vacancy::Present | Vacancy::Full => return None,
+            Vacancy::Full => return None,
         };
         self.outlast_twins(hash, pending)
     }
@@ -134,7 +153,7 @@ impl Table {
             // SeqCst: of two threads that each publish a pending slot and then scan, at least one
             // sees the other's. It does the same between an insert and a change of policy.
             fence(Ordering::SeqCst);
-            let Some(twin) = self.twin_of(hash, ours.slot) else { return Some(ours) };
+            let Some(twin) = self.twin_of(hash, Some(ours.slot)) else { return Some(ours) };
             if twin.word() == Word::Live {
                 self.cancel(&ours);
                 return None;
@@ -148,17 +167,25 @@ impl Table {
         }
     }
 
+    /// A live or pending slot of the key. The owner of a `TAKEN` one has yet to scan, and will see
+    /// ours.
     #[inline]
-    fn twin_of(&self, hash: u64, ours: usize) -> Option<Entry<'_>> {
-        for index in [self.first_bucket(hash), self.second_bucket(hash)] {
-            let bucket = self.bucket(index)?;
-            for lane in bucket.lanes_matching(hash).filter(|lane| index * SLOTS + lane != ours) {
-                let entry = bucket.read(index, lane);
-                // The owner of a `TAKEN` slot has yet to scan, and will see ours.
-                if entry.is_for(hash) && matches!(entry.word(), Word::Live | Word::Pending) {
-                    return Some(entry);
-                }
+    fn twin_of(&self, hash: u64, ours: Option<usize>) -> Option<Entry<'_>> {
+        let (first, second) = (self.first_bucket(hash), self.second_bucket(hash));
+        let others_in = |index| {
+            let own =
+                ours.filter(|slot| slot / SLOTS == index).map_or(0, |slot| 1 << (slot % SLOTS));
+            Some(self.bucket(index)?.tagged_lanes(hash) & !own)
+        };
+        let mut lanes = others_in(first)? | others_in(second)? << SLOTS;
+        while lanes != 0 {
+            let lane = lanes.trailing_zeros() as usize;
+            let entry =
+                self.read(if lane < SLOTS { first } else { second } * SLOTS + lane % SLOTS)?;
+            if entry.is_for(hash) && matches!(entry.word(), Word::Live | Word::Pending) {
+                return Some(entry);
             }
+            lanes &= lanes - 1;
         }
         None
     }
@@ -167,12 +194,12 @@ impl Table {
     pub(crate) fn cancel(&self, pending: &Entry<'_>) -> bool {
         let freed = pending.free();
         if freed {
-            self.count(pending.slot / SLOTS, |shard| &shard.cancelled);
+            self.count(|shard| &shard.cancelled);
         }
         freed
     }
 
-    pub(crate) fn count_refusal(&self, hash: u64) {
-        self.count(self.first_bucket(hash), |shard| &shard.refusals);
+    pub(crate) fn count_refusal(&self) {
+        self.count(|shard| &shard.refusals);
     }
 }

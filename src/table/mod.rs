@@ -1,4 +1,4 @@
-//! The lock-free table: a fixed array of cache-padded buckets, in shards that own the counters.
+//! The lock-free table: a fixed array of cache-padded buckets, and shards of counters.
 //!
 //! A slot is a tag and a word. The tag is a key's fingerprint and the slot's generation. The word
 //! is `FREE`, `TAKEN`, `PENDING` or *live*: a payload that only the caller understands. Comments
@@ -13,7 +13,7 @@
 //!   buckets, made after a `SeqCst` fence, found no twin.
 //! - **T5.** No slot holds the same `PENDING` word twice.
 //! - **T6.** Any thread can finish or cancel a `PENDING` insert, and none waits for a `TAKEN` slot.
-//! - **T7.** A key never takes over its own slot.
+//! - **T7.** A key never evicts its own debt.
 
 mod insert;
 mod ledger;
@@ -22,17 +22,19 @@ mod slot;
 use crossbeam_utils::CachePadded;
 
 use crate::error::{Error, ErrorKind};
-use crate::sync::{AtomicU64, Ordering, hint};
+use crate::sync::{AtomicU64, Ordering, hint, thread_number};
 pub(crate) use insert::Vacancy;
 pub use insert::WhenFull;
 pub(crate) use ledger::Ledger;
 pub(crate) use slot::Entry;
-use slot::{Bucket, SLOTS, Word};
+use slot::{Bucket, SLOTS, Word, home_lane};
 
 /// Two slots per key keep both of a key's buckets from filling, with all but negligible odds.
 const KEYS_PER_BUCKET: usize = SLOTS / 2;
-/// Enough that threads seldom count on one cache line, at an eighth of a byte per key.
-const BUCKETS_PER_SHARD: usize = 256;
+/// At most half a byte per key.
+const BUCKETS_PER_SHARD: usize = 64;
+/// Enough that running threads seldom count on one cache line.
+const MOST_SHARDS: usize = 256;
 /// One byte per key.
 const BUCKETS_PER_LEDGER: usize = 4;
 /// 128 GB of buckets. Anything larger is a mistake that an overcommitting kernel might grant.
@@ -65,6 +67,7 @@ pub(crate) enum Swept {
 
 pub(crate) struct Table {
     buckets: Box<[CachePadded<Bucket>]>,
+    /// A power of two of them.
     shards: Box<[CachePadded<Counters>]>,
     ledgers: Box<[Ledger]>,
 }
@@ -77,7 +80,7 @@ impl Table {
         let allocate = || {
             Some(Self {
                 buckets: filled((max_keys <= MOST_KEYS).then_some(buckets)?)?,
-                shards: filled(buckets.div_ceil(BUCKETS_PER_SHARD))?,
+                shards: filled(1 << (buckets / BUCKETS_PER_SHARD).clamp(1, MOST_SHARDS).ilog2())?,
                 ledgers: filled(buckets.div_ceil(BUCKETS_PER_LEDGER))?,
             })
         };
@@ -126,27 +129,46 @@ impl Table {
     /// instant during the search.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
-        self.prefetch(hash);
-        self.find_in(self.first_bucket(hash), hash)
-            .or_else(|| self.find_in(self.second_bucket(hash), hash))
+        let index = self.first_bucket(hash);
+        let bucket = self.bucket(index)?;
+        bucket.prefetch();
+        let mut entry = bucket.read(index, home_lane(hash));
+        while !entry.holds(hash) {
+            // Read again here, because a slot's number comes back in a register.
+            entry = self.read(self.search(hash)?)?;
+        }
+        Some(entry)
     }
 
-    #[inline(always)]
-    fn find_in(&self, index: usize, hash: u64) -> Option<Entry<'_>> {
-        let bucket = self.bucket(index)?;
-        for lane in bucket.lanes_matching(hash) {
-            let entry = bucket.read(index, lane);
-            if entry.is_for(hash) && entry.word() == Word::Live {
-                return Some(entry);
+    /// The number of the key's live slot, wherever it is.
+    #[inline(never)]
+    fn search(&self, hash: u64) -> Option<usize> {
+        let search_in = |index| {
+            let bucket = self.bucket(index)?;
+            let mut lane = bucket.next_tagged(hash, 0)?;
+            while !bucket.read(index, lane).holds(hash) {
+                lane = bucket.next_tagged(hash, lane + 1)?;
+            }
+            Some(index * SLOTS + lane)
+        };
+        // The processor runs ahead to this while the first bucket is still on its way.
+        self.bucket(self.second_bucket(hash))?.prefetch();
+        for index in [self.first_bucket(hash), self.second_bucket(hash)] {
+            if let Some(slot) = search_in(index) {
+                return Some(slot);
             }
         }
         None
     }
 
+    #[inline(always)]
+    fn read(&self, slot: usize) -> Option<Entry<'_>> {
+        Some(self.bucket(slot / SLOTS)?.read(slot / SLOTS, slot % SLOTS))
+    }
+
     /// The slot that was charged earlier, if it is still live under the same tag.
     pub(crate) fn revisit(&self, slot: usize, tag: u64) -> Option<Entry<'_>> {
-        let entry = self.bucket(slot / SLOTS)?.read(slot / SLOTS, slot % SLOTS);
-        (entry.tag == tag && entry.word() == Word::Live).then_some(entry)
+        self.read(slot).filter(|entry| entry.tag == tag && entry.word() == Word::Live)
     }
 
     /// Forgets the key.
@@ -193,11 +215,13 @@ impl Table {
         buckets.flat_map(|(index, bucket)| (0..SLOTS).map(move |lane| (index, lane, &**bucket)))
     }
 
-    /// Bumps one counter of the shard that owns `bucket`, and returns the count before.
+    /// Bumps a counter, and returns a number that no other bump of such a counter returns. Each
+    /// thread keeps to one shard, whose cache line then stays with its core.
     #[inline]
-    fn count(&self, bucket: usize, counter: impl FnOnce(&Counters) -> &AtomicU64) -> u64 {
-        let shard = self.shards.get(bucket / BUCKETS_PER_SHARD);
-        shard.map_or(0, |shard| Counters::bump(counter(shard)))
+    fn count(&self, counter: impl FnOnce(&Counters) -> &AtomicU64) -> u64 {
+        let index = thread_number() & (self.shards.len() - 1);
+        let before = self.shards.get(index).map_or(0, |shard| Counters::bump(counter(shard)));
+        before.wrapping_mul(self.shards.len() as u64) + index as u64
     }
 
     pub(crate) fn counters(&self) -> impl Iterator<Item = &Counters> {

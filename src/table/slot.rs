@@ -1,9 +1,11 @@
 //! The bits of a slot and the transitions of its word. No other file knows them.
 
+use std::hint::select_unpredictable;
+
 use crate::policy::range::MAX_STATE;
 use crate::sync::{AtomicU64, Ordering, hint};
 
-/// Eight tags fill one cache line and eight words the next. Models get the least that can race.
+/// Two cache lines of four slots each. Models get the least that can race.
 pub(super) const SLOTS: usize = if cfg!(dripgate_loom) { 2 } else { 8 };
 
 const GENERATION_BITS: u32 = 8;
@@ -30,53 +32,87 @@ fn fingerprint(hash: u64) -> u64 {
     hash << GENERATION_BITS
 }
 
+#[inline(always)]
+fn is_for(tag: u64, hash: u64) -> bool {
+    tag ^ fingerprint(hash) <= GENERATION
+}
+
 /// 56 bits that depend on the whole tag (T2). The multiplier is 2^64 over the golden ratio.
 #[inline(always)]
 fn binding(tag: u64) -> u64 {
     tag.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 8
 }
 
-#[repr(C)]
-pub(super) struct Bucket {
-    tags: [AtomicU64; SLOTS],
-    words: [AtomicU64; SLOTS],
+/// The lane that a key takes if it can, so that most lookups read one slot and one cache line.
+#[inline(always)]
+pub(super) fn home_lane(hash: u64) -> usize {
+    hash as usize % SLOTS
 }
+
+struct Slot {
+    tag: AtomicU64,
+    word: AtomicU64,
+}
+
+pub(super) struct Bucket([Slot; SLOTS]);
 
 impl Default for Bucket {
     fn default() -> Self {
-        Self {
-            tags: std::array::from_fn(|_| AtomicU64::new(0)),
-            words: std::array::from_fn(|_| AtomicU64::new(FREE)),
-        }
+        Self(std::array::from_fn(|_| Slot { tag: AtomicU64::new(0), word: AtomicU64::new(FREE) }))
     }
 }
 
 impl Bucket {
     #[inline(always)]
     pub(super) fn prefetch(&self) {
-        hint::prefetch(&self.tags);
-        hint::prefetch(&self.words);
+        hint::prefetch(&self.0[0]);
+        hint::prefetch(&self.0[SLOTS / 2]);
     }
 
-    /// The lanes whose tags have the key's fingerprint, compared without a branch.
+    /// The first lane from `from` on that seems tagged for the key.
     #[inline(always)]
-    pub(super) fn lanes_matching(&self, hash: u64) -> impl Iterator<Item = usize> + use<> {
-        let mut lanes = self.tags.iter().rev().fold(0u32, |lanes, tag| {
-            // Relaxed: only a hint, since `read` loads the tag again.
-            lanes << 1 | u32::from(tag.load(Ordering::Relaxed) ^ fingerprint(hash) <= GENERATION)
-        });
-        std::iter::from_fn(move || {
-            let lane = (lanes != 0).then(|| lanes.trailing_zeros() as usize)?;
-            lanes &= lanes - 1;
-            Some(lane)
-        })
+    pub(super) fn next_tagged(&self, hash: u64, from: usize) -> Option<usize> {
+        // Relaxed: only a hint, since `read` loads the tag again.
+        (from..SLOTS).find(|&lane| is_for(self.0[lane].tag.load(Ordering::Relaxed), hash))
+    }
+
+    /// A bit for each lane that seems tagged for the key, found without a branch.
+    #[inline(always)]
+    pub(super) fn tagged_lanes(&self, hash: u64) -> u32 {
+        // Relaxed: as in `next_tagged`.
+        self.lanes_where(|slot| is_for(slot.tag.load(Ordering::Relaxed), hash))
+    }
+
+    /// A bit for each lane that seems free.
+    #[inline(always)]
+    pub(super) fn free_lanes(&self) -> u32 {
+        // Relaxed: only a hint, since the chosen slot is then `read`.
+        self.lanes_where(|slot| slot.word.load(Ordering::Relaxed) == FREE)
+    }
+
+    #[inline(always)]
+    fn lanes_where(&self, holds: impl Fn(&Slot) -> bool) -> u32 {
+        self.0.iter().rev().fold(0, |lanes, slot| 2 * lanes + u32::from(holds(slot)))
+    }
+
+    /// A tag and a word that may not belong together: good only for choosing a slot to `read`.
+    #[inline(always)]
+    pub(super) fn glimpse(&self, lane: usize) -> Entry<'_> {
+        let Slot { tag, word: cell } = &self.0[lane % SLOTS];
+        // Relaxed: nothing rests on them.
+        Entry {
+            cell,
+            seen: cell.load(Ordering::Relaxed),
+            tag: tag.load(Ordering::Relaxed),
+            slot: 0,
+        }
     }
 
     /// A tag and a word that belonged together (T3). It repeats only when another thread has
     /// claimed the slot meanwhile.
     #[inline(always)]
     pub(super) fn read(&self, index: usize, lane: usize) -> Entry<'_> {
-        let (tag_cell, cell) = (&self.tags[lane % SLOTS], &self.words[lane % SLOTS]);
+        let Slot { tag: tag_cell, word: cell } = &self.0[lane % SLOTS];
         loop {
             // Acquire: having seen a new tag, the word is no older than the `TAKEN` before it.
             let tag = tag_cell.load(Ordering::Acquire);
@@ -99,7 +135,7 @@ impl Bucket {
         nonce: impl FnOnce() -> u64,
     ) -> Option<Entry<'a>> {
         victim.swap_to(TAKEN).then_some(())?;
-        let tag_cell = &self.tags[victim.slot % SLOTS];
+        let tag_cell = &self.0[victim.slot % SLOTS].tag;
         // Loaded again because a `FREE` slot may have been used and freed since it was read.
         // Relaxed: the CAS acquired the last owner's writes, and nobody else writes it now (T1).
         let generation = tag_cell.load(Ordering::Relaxed).wrapping_add(1) & GENERATION;
@@ -142,7 +178,20 @@ impl<'a> Entry<'a> {
 
     #[inline(always)]
     pub(super) fn is_for(&self, hash: u64) -> bool {
-        self.tag ^ fingerprint(hash) <= GENERATION
+        is_for(self.tag, hash)
+    }
+
+    /// Whether this is the key's live slot.
+    #[inline(always)]
+    pub(super) fn holds(&self, hash: u64) -> bool {
+        self.is_for(hash) && self.word() == Word::Live
+    }
+
+    /// One of three values, for a live, a free or any other word, chosen without a branch.
+    #[inline(always)]
+    pub(super) fn select(&self, live: u64, free: u64, busy: u64) -> u64 {
+        let other = select_unpredictable(self.seen == FREE, free, busy);
+        select_unpredictable(self.seen < FREE, live, other)
     }
 
     /// What a live word holds.
