@@ -54,7 +54,7 @@ impl Engine {
     }
 
     /// Brings everything stored into the epoch of `view` (P4).
-    fn sweep(&self, view: &View) {
+    pub(super) fn sweep(&self, view: &View) {
         let (rule, seal) = (&view.terms.rule, view.version.seal());
         match &self.words {
             Words::Lone(lone) => loop {

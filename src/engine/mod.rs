@@ -81,7 +81,8 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(policy: Policy, settings: Settings, clock: Clock) -> Result<Self, Error> {
-        let sizes = [("max_keys", settings.max_keys), ("max_log_entries", settings.max_log_entries)];
+        let sizes =
+            [("max_keys", settings.max_keys), ("max_log_entries", settings.max_log_entries)];
         if let Some((name, _)) = sizes.iter().find(|(_, size)| *size == Some(0)) {
             let message = format!("{name} must be at least 1, such as 100000");
             return Err(Error::new(ErrorKind::InvalidConfig, message));

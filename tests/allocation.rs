@@ -1,0 +1,81 @@
+//! No check allocates. This is a test binary of its own, because it replaces the allocator.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use allocation_counter::measure;
+use dripgate::{DirectLimiter, Limiter, ManualClock, Policy, WhenFull, check_all};
+
+const POLICIES: [&str; 8] = [
+    "token-bucket 3/min",
+    "gcra 3/min",
+    "leaky-bucket 3/min",
+    "fixed-window 3/min",
+    "fixed-window 3/min from-first",
+    "sliding-counter 3/min",
+    "unlimited",
+    "blocked",
+];
+
+#[test]
+fn the_counter_counts() {
+    assert_eq!(measure(|| drop(std::hint::black_box(Box::new(1)))).count_total, 1);
+}
+
+#[test]
+fn no_call_allocates_on_new_known_evicted_or_refused_keys() {
+    for (text, when_full) in POLICIES
+        .iter()
+        .flat_map(|text| [(text, WhenFull::Refuse), (text, WhenFull::EvictLeastUsed)])
+    {
+        let (policy, clock) = (text.parse::<Policy>().unwrap(), ManualClock::new());
+        let builder = Limiter::<u64>::builder(policy).max_keys(64).when_full(when_full);
+        let (limiter, direct) =
+            (builder.clock(clock.clone()).build().unwrap(), DirectLimiter::new(policy));
+        let mut random = fastrand::Rng::with_seed(1);
+        let allocations = measure(|| {
+            for _ in 0..5_000 {
+                let (key, cost) = (&random.u64(..1_000), random.u64(..5));
+                let decisions = [
+                    limiter.check_n(key, cost),
+                    limiter.peek(key),
+                    limiter.charge(key, limiter.take_up_to(key, cost)),
+                    limiter.check_at(key, cost, limiter.now()),
+                    limiter.lease(key, 2).check(),
+                    direct.check(),
+                    check_all([limiter.limit(key), direct.limit()], cost).decision(),
+                ];
+                std::hint::black_box(decisions.map(|each| (each.remaining(), each.retry_after())));
+                limiter.reserve(key, cost).into_iter().for_each(|receipt| receipt.settle(1));
+                limiter.check_batch([(key, cost); 20], |_, _| {});
+                clock.advance(Duration::from_millis(100));
+            }
+        });
+        assert_eq!(allocations.count_total, 0, "{text}");
+    }
+}
+
+#[test]
+fn a_compound_key_is_checked_from_borrowed_parts() {
+    let limiter = Limiter::<(IpAddr, &'static str)>::new("1/y".parse().unwrap());
+    let (address, user) = (IpAddr::from([192, 0, 2, 1]), String::from("alice"));
+    let allocations = measure(|| {
+        assert!(limiter.check(&(address, &user)).is_allowed());
+        assert!(!limiter.check(&(address, &user)).is_allowed());
+    });
+    assert_eq!(allocations.count_total, 0);
+}
+
+#[cfg(feature = "tiers")]
+#[test]
+fn tiers_allocate_only_on_a_threads_first_check() {
+    let mut tiers = dripgate::Tiers::new("free", "1/y".parse::<Policy>().unwrap());
+    tiers.assign_policy("bob", "2/y".parse().unwrap());
+    let limiter = dripgate::TieredLimiter::<str>::new(tiers).unwrap();
+    assert!(limiter.check("first").is_allowed());
+    let allocations = measure(|| {
+        assert!(limiter.check("bob").is_allowed());
+        assert!(limiter.in_tier("free").check("carol").is_allowed());
+    });
+    assert_eq!(allocations.count_total, 0);
+}

@@ -1,0 +1,97 @@
+//! Changing the policy while running.
+
+use dripgate::{ErrorKind, Outcome};
+
+use crate::rig::{Expect, KEY, Rig, TEN_A_MINUTE, policy};
+
+#[test]
+fn setting_the_same_policy_refills_nothing() {
+    for rig in Rig::aged("token-bucket 10/s") {
+        rig.check(0.0, 10).passes();
+        rig.at(0.1).set_policy(policy("token-bucket 10/s")).unwrap();
+        rig.check(0.1, 2).is_limited();
+        rig.check(0.1, 1).passes();
+    }
+}
+
+#[test]
+fn an_upgrade_applies_at_once() {
+    for rig in Rig::aged("token-bucket 10/h") {
+        rig.check(0.0, 10).passes();
+        rig.limiter.set_policy(policy("1000/h")).unwrap();
+        rig.check(0.0, 990).passes();
+        rig.check(0.0, 1).must_wait(3.6);
+    }
+}
+
+#[test]
+fn a_downgrade_reaches_a_live_key() {
+    for rig in Rig::aged("fixed-window 100/min") {
+        rig.check(0.0, 20).passes();
+        rig.at(1.0).set_policy(policy("fixed-window 10/min")).unwrap();
+        rig.check(1.0, 1).is_limited().leaving(0);
+        rig.check(60.0, 10).passes();
+    }
+}
+
+#[test]
+fn a_rate_rises_and_falls_by_any_factor() {
+    for rig in Rig::aged("1/d burst 10") {
+        rig.check(0.0, 10).passes();
+        rig.limiter.set_policy(policy("1000000000/s")).unwrap();
+        rig.check(0.0, 999_999_990).passes().leaving(0);
+        rig.check(2.0, 10).passes();
+        rig.limiter.set_policy(policy("1/d burst 10")).unwrap();
+        let wait = rig.check(2.0, 1).retry_after().unwrap();
+        assert_eq!(wait.as_secs_f64().round(), 86_400.0);
+    }
+}
+
+#[test]
+fn every_key_carries_its_usage_and_its_receipts() {
+    for text in TEN_A_MINUTE {
+        let rig = Rig::new(text);
+        let keys = || (1..=500).map(|number: u64| (number.to_string(), number % 10 + 1));
+        let receipt = rig.limiter.acquire(KEY, 10).unwrap();
+        keys().for_each(|(key, cost)| _ = rig.limiter.check_n(&key, cost).passes());
+
+        rig.limiter.set_policy(policy(&text.replace("10", "30"))).unwrap();
+        receipt.settle(4);
+        for (key, cost) in keys().chain([(KEY.into(), 4)]) {
+            assert_eq!(rig.limiter.peek(&key).remaining(), 30 - cost, "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_change_that_cannot_carry_over_points_to_replace() {
+    for (from, to) in [
+        ("10/min", "fixed-window 10/min"),
+        ("fixed-window 10/min", "fixed-window 10/h"),
+        ("sliding-log 10/min", "sliding-counter 10/min"),
+    ] {
+        let rig = Rig::new(from);
+        rig.check(0.0, 10).passes();
+        let error = rig.limiter.set_policy(policy(to)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::CannotCarryOver);
+        assert!(error.to_string().contains("replace_policy"), "{error}");
+        assert_eq!(rig.limiter.policy(), policy(from));
+        rig.check(0.0, 1).is_limited();
+    }
+}
+
+#[test]
+fn replacing_goes_between_any_two_policies_and_resets() {
+    let all = || TEN_A_MINUTE.into_iter().chain(["unlimited"]);
+    for (from, to) in all().flat_map(|from| TEN_A_MINUTE.map(|to| (from, to))) {
+        let rig = Rig::new(from);
+        let receipt = rig.limiter.acquire(KEY, 10).unwrap();
+        rig.limiter.replace_policy(policy(to)).unwrap();
+        rig.check(0.0, 10).passes();
+        receipt.refund();
+        rig.check(0.0, 1).is_limited();
+
+        rig.limiter.replace_policy(policy("blocked")).unwrap();
+        rig.check(0.0, 1).is(Outcome::Blocked);
+    }
+}

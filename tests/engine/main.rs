@@ -1,0 +1,17 @@
+//! The in-process limiters through their public API, on the manual clock.
+
+mod batches;
+mod buckets;
+mod changes;
+mod extremes;
+mod full_table;
+mod groups;
+mod log_memory;
+mod policies;
+mod receipts;
+mod rig;
+mod threads;
+#[cfg(all(feature = "tiers", feature = "serde"))]
+mod tiers;
+mod waiting;
+mod windows;
