@@ -31,6 +31,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// What keys have used has no meaning under the new policy.
     CannotCarryOver,
+    /// The server that keeps a shared limit could not be reached, or refused the command.
+    Unavailable,
 }
 
 impl Error {

@@ -9,6 +9,8 @@ mod engine;
 mod error;
 mod limiter;
 mod log_store;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod policy;
 mod sync;
 mod table;

@@ -51,7 +51,7 @@ impl DirectLimiter {
     management!();
 
     #[inline(always)]
-    fn route<R>(&self, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
+    pub(crate) fn route<R>(&self, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
         call(&self.engine, 0)
     }
 }

@@ -71,6 +71,13 @@ impl<'a> Limit<'a> {
         self.decision
     }
 
+    /// False only if the policy is certainly not a leaky bucket.
+    #[cfg(feature = "tower")]
+    #[inline]
+    pub(crate) fn may_queue(&self) -> bool {
+        self.engine.may_queue()
+    }
+
     #[inline]
     fn request(&self, cost: u64) -> Request {
         let cost = self.fixed_cost.unwrap_or(cost);
@@ -79,6 +86,13 @@ impl<'a> Limit<'a> {
         } else {
             Request::check(cost)
         }
+    }
+
+    /// The engine, and the key's hash in it.
+    #[cfg(feature = "redis")]
+    #[inline]
+    pub(crate) fn parts(&self) -> (&Arc<Engine>, u64) {
+        (&self.engine, self.hash)
     }
 
     fn peek(&mut self, cost: u64) -> bool {
@@ -129,15 +143,23 @@ impl<'a> Verdict<'a> {
         self.refuser.map(|(index, _)| index)
     }
 
-    fn of(limits: &[Limit<'a>]) -> Self {
-        let decisions = || limits.iter().map(|limit| limit.decision.unwrap_or(UNLIMITED));
+    /// The same verdict, marked as made by a fallback.
+    #[cfg(feature = "redis")]
+    pub(crate) fn degraded(self) -> Self {
+        Self { decision: self.decision.degraded(), ..self }
+    }
+
+    /// `read` gives a limit's name and decision.
+    pub(crate) fn among<L>(limits: &[L], read: impl Fn(&L) -> (&'a str, Option<Decision>)) -> Self {
+        let decisions = || limits.iter().map(|limit| read(limit).1.unwrap_or(UNLIMITED));
         let refusals = decisions().enumerate().filter(|(_, decision)| !decision.is_allowed());
         // Reversed, so that the first of equals is named.
         let longest = refusals
             .rev()
             .max_by_key(|(_, refusal)| refusal.retry_after().unwrap_or(Duration::MAX));
         if let Some((index, decision)) = longest {
-            return Self { decision, refuser: limits.get(index).map(|limit| (index, limit.name)) };
+            let refuser = limits.get(index).map(|limit| (index, read(limit).0));
+            return Self { decision, refuser };
         }
         let mut decision = decisions().min_by_key(Decision::remaining).unwrap_or(UNLIMITED);
         let delay = decisions().map(|decision| decision.delay()).max().unwrap_or_default();
@@ -210,5 +232,5 @@ fn charge_all<'a>(limits: &mut [Limit<'a>], cost: u64) -> Verdict<'a> {
             limit.peek(cost);
         }
     }
-    Verdict::of(limits)
+    Verdict::among(limits, |limit| (limit.name, limit.decision))
 }

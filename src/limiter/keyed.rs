@@ -74,6 +74,13 @@ impl<K: ?Sized> Limiter<K> {
         Self { engine: Arc::new(engine), hasher: key_hasher(), keys: PhantomData }
     }
 
+    /// The engine, and the hash of a key of any type.
+    #[cfg(feature = "tower")]
+    #[inline(always)]
+    pub(crate) fn locate(&self, key: impl Hash) -> (&Arc<Engine>, u64) {
+        (&self.engine, self.hasher.hash_one(key))
+    }
+
     management!();
 }
 

@@ -156,6 +156,25 @@ impl<K> Tiers<K> {
         self.tiers.iter().map(|(name, tier)| (name.as_str(), tier))
     }
 
+    /// A copy with every policy, a tier's or a key's own, passed through `map`.
+    pub(crate) fn map_policies(
+        &self,
+        map: impl Fn(Policy) -> Result<Policy, Error>,
+    ) -> Result<Self, Error>
+    where
+        K: Clone,
+    {
+        let mut mapped = self.clone();
+        let own = mapped.keys.values_mut().filter_map(|assignment| match assignment {
+            Assignment::Own(policy) => Some(policy),
+            Assignment::Tier(_) => None,
+        });
+        for policy in mapped.tiers.values_mut().map(|tier| &mut tier.policy).chain(own) {
+            *policy = map(*policy)?;
+        }
+        Ok(mapped)
+    }
+
     /// Fails on a name that is no tier's. It does not quote the key, which may be a secret.
     pub(super) fn validate(&self) -> Result<(), Error> {
         let assigned = self.keys.values().filter_map(|assignment| match assignment {

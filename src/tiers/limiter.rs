@@ -198,6 +198,20 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
         Ok(())
     }
 
+    /// Routes a key that is not a `K`, and so is never listed.
+    #[cfg(feature = "tower")]
+    #[inline]
+    pub(crate) fn route_foreign<R>(
+        &self,
+        tier: Option<&str>,
+        key: impl Hash,
+        call: impl FnOnce(&Arc<Engine>, u64) -> R,
+    ) -> R {
+        let routes = self.shared.routes.load();
+        let chosen = tier.and_then(|name| routes.tiers.get(name));
+        call(chosen.unwrap_or(&routes.default), self.shared.hasher.hash_one(key))
+    }
+
     fn limit_in(&self, tier: Option<&str>, key: &K) -> Limit<'_> {
         self.route_in(tier, key, |engine, hash| {
             Limit::new(self.name(), Cow::Owned(engine.clone()), hash)
@@ -210,7 +224,7 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
     }
 
     #[inline]
-    fn route_in<R>(
+    pub(crate) fn route_in<R>(
         &self,
         tier: Option<&str>,
         key: &K,

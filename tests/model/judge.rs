@@ -5,10 +5,11 @@
 
 use std::time::Duration;
 
-use dripgate::{Algorithm, Decision, Limiter, ManualClock, Outcome, Policy, Receipt};
+use dripgate::{Algorithm, Decision, ManualClock, Outcome, Policy};
 
 use super::exact::{Amount, Exact, is_bucket};
 use super::script::{KEYS, Op, Script, Step};
+use super::subject::{self, Limiter, Receipt, TICK};
 
 /// Debts and waits stay far inside the engine's range, and window counts inside their fields.
 const LONGEST_DEBT: u64 = 1 << 55;
@@ -46,13 +47,14 @@ impl Key {
 
     /// The range of waits until at most `level` is used.
     fn waits(&self, now: u64, level: Amount) -> [u64; 2] {
-        self.leeway(now).map(|extra| match level - extra {
+        let waits = self.leeway(now).map(|extra| match level - extra {
             level @ 0.. => self.exact.wait_until_used(now, level),
             short => {
                 let refill = self.exact.refill(now, now + 1);
                 self.exact.wait_until_used(now, 0) + (-short / refill) as u64 + 1
             }
-        })
+        });
+        waits.map(|wait| wait.next_multiple_of(TICK))
     }
 
     fn remaining(&self, now: u64) -> [u64; 2] {
@@ -141,7 +143,7 @@ fn within(what: &str, actual: u64, [least, most]: [u64; 2]) {
 }
 
 struct Judge {
-    limiter: Limiter<u64>,
+    limiter: Limiter,
     clock: ManualClock,
     keys: Vec<Key>,
     open: Vec<Open>,
@@ -268,8 +270,7 @@ impl Judge {
 pub fn judge(script: &Script) {
     let clock = ManualClock::new();
     clock.set(Duration::from_nanos(script.start));
-    let limiter =
-        Limiter::builder(script.policy).max_keys(16).clock(clock.clone()).build().unwrap();
+    let limiter = subject::limiter(script.policy, &clock);
     let key = |_| Key { exact: Exact::new(script.policy, script.denominator), under: 0, over: 0 };
     let mut judge = Judge { limiter, clock, keys: (0..KEYS).map(key).collect(), open: Vec::new() };
     script.steps.iter().for_each(|step| judge.step(*step));

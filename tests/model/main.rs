@@ -3,6 +3,7 @@
 mod exact;
 mod judge;
 mod script;
+mod subject;
 
 use script::{Choices, Script};
 

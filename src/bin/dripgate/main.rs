@@ -1,0 +1,97 @@
+//! The `dripgate` command. It uses the library's public API only.
+//!
+//! `input` turns files into requests in time order, `replay` runs them through limiters, and
+//! `output` prints what happened. `docs/replay.md` is the manual.
+
+mod args;
+mod clients;
+mod escape;
+mod input;
+mod output;
+mod replay;
+
+use std::io::{self, Write};
+use std::iter;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use args::{Cli, Command, ReplayArgs};
+use input::Requests;
+use output::{DecisionWriter, Report};
+use replay::Replay;
+
+/// Why a run ended early.
+enum Failure {
+    /// The message names the cause, and may quote the log.
+    Input(String),
+    Output(io::Error),
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self::Input(message)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Output(error)
+    }
+}
+
+fn main() -> ExitCode {
+    let Command::Replay(args) = Cli::parse().command;
+    args.check().unwrap_or_else(|error| error.exit());
+    let message = match run(&args) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            return ExitCode::SUCCESS;
+        }
+        Err(Failure::Output(error)) => format!("cannot write the output: {error}"),
+        Err(Failure::Input(message)) => message,
+    };
+    tell("error", &message);
+    ExitCode::FAILURE
+}
+
+fn run(args: &ReplayArgs) -> Result<(), Failure> {
+    let requests = Requests::open(args)?;
+    let Some(first) = requests.next_batch() else {
+        requests.finish()?;
+        return Err(String::from("no requests: the input is empty, or has only a header").into());
+    };
+    let mut replay =
+        Replay::starting_at(first.requests[0].time, args).map_err(|error| error.to_string())?;
+    let mut decisions = args.decisions.then(DecisionWriter::start).transpose()?;
+
+    for batch in iter::once(first).chain(iter::from_fn(|| requests.next_batch())) {
+        for (index, request) in batch.requests.iter().enumerate() {
+            replay.decide(request, |decision| match &mut decisions {
+                Some(writer) => writer.write(request, batch.keys.get(index), decision),
+                None => Ok(()),
+            })?;
+        }
+    }
+
+    let (clients, flaws) = requests.finish()?;
+    let report = Report::new(&replay, &clients, &flaws, args.top);
+    match decisions {
+        Some(writer) => writer.finish(),
+        None if args.json => print(&output::json(&report)),
+        None => print(&output::summary(&report)),
+    }?;
+    output::warnings(&report).iter().for_each(|warning| tell("warning", warning));
+    Ok(())
+}
+
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
+}
+
+fn tell(level: &str, message: &str) {
+    // If standard error is closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "{level}: {}", escape::for_terminal(message.as_bytes()));
+}

@@ -1,0 +1,118 @@
+//! Keys as bytes that are the same on every machine and in every build.
+
+use std::borrow::Cow;
+use std::fmt::{self, Display, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use crate::address::AddressKey;
+
+/// A key that every instance turns into the same bytes. [`Hash`](std::hash::Hash) makes no such
+/// promise: its output depends on the platform and the compiler's version.
+///
+/// | key | bytes |
+/// |---|---|
+/// | text and byte strings | themselves |
+/// | integers, addresses and [`AddressKey`] | their `Display` form |
+/// | `()` | none |
+/// | tuples | each part, followed by its length as eight little-endian bytes |
+///
+/// A type of your own can pass on to one of these:
+///
+/// ```
+/// use dripgate::fleet::StableKey;
+///
+/// struct Member {
+///     tenant: u32,
+///     name: String,
+/// }
+///
+/// impl StableKey for Member {
+///     fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+///         (self.tenant, &self.name).write_key(write);
+///     }
+/// }
+/// ```
+pub trait StableKey {
+    /// Hands the key's bytes to `write`, in pieces of any size.
+    fn write_key(&self, write: &mut dyn FnMut(&[u8]));
+}
+
+macro_rules! as_bytes {
+    ($($key:ty),*) => {$(
+        impl StableKey for $key {
+            fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+                write(self.as_ref());
+            }
+        }
+    )*};
+}
+as_bytes!(str, String, [u8], Vec<u8>);
+
+impl<const N: usize> StableKey for [u8; N] {
+    fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+        write(self);
+    }
+}
+
+fn write_text(key: &dyn Display, write: &mut dyn FnMut(&[u8])) {
+    struct Text<'a>(&'a mut dyn FnMut(&[u8]));
+    impl Write for Text<'_> {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            (self.0)(text.as_bytes());
+            Ok(())
+        }
+    }
+    // Neither the writer nor these keys can fail.
+    let _ = write!(Text(write), "{key}");
+}
+
+macro_rules! as_text {
+    ($($key:ty),*) => {$(
+        impl StableKey for $key {
+            fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+                write_text(self, write);
+            }
+        }
+    )*};
+}
+as_text!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
+as_text!(IpAddr, Ipv4Addr, Ipv6Addr, AddressKey);
+
+macro_rules! as_pointee {
+    ($($pointer:ty $(: $bound:ident)?),*) => {$(
+        impl<K: StableKey $(+ $bound)? + ?Sized> StableKey for $pointer {
+            fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+                (**self).write_key(write);
+            }
+        }
+    )*};
+}
+as_pointee!(&K, Box<K>, Arc<K>, Cow<'_, K>: ToOwned);
+
+impl StableKey for () {
+    fn write_key(&self, _: &mut dyn FnMut(&[u8])) {}
+}
+
+/// The length tells `("ab", "c")` from `("a", "bc")`. It comes last so that nothing is buffered.
+fn write_part(part: &impl StableKey, write: &mut dyn FnMut(&[u8])) {
+    let mut length = 0;
+    part.write_key(&mut |bytes| {
+        length += bytes.len() as u64;
+        write(bytes);
+    });
+    write(&length.to_le_bytes());
+}
+
+macro_rules! as_parts {
+    ($($part:ident $index:tt),*) => {
+        impl<$($part: StableKey),*> StableKey for ($($part,)*) {
+            fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+                $(write_part(&self.$index, write);)*
+            }
+        }
+    };
+}
+as_parts!(A 0, B 1);
+as_parts!(A 0, B 1, C 2);
+as_parts!(A 0, B 1, C 2, D 3);

@@ -1,0 +1,164 @@
+//! The settings that plain and tiered Redis limiters share.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::RedisStore;
+use super::lease::Leases;
+use super::stock::MOST_STOCK;
+use crate::engine::Settings;
+use crate::error::{Error, ErrorKind};
+use crate::fleet::Share;
+use crate::policy::{Algorithm, Policy};
+
+const LONGEST_NAME: usize = 200;
+
+/// What decides a call while the server is away. Every such decision
+/// [is degraded](crate::Decision::is_degraded).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WhenAway {
+    /// This instance alone enforces its share of the limit, one part in
+    /// [`instances`](RedisBuilder::instances).
+    #[default]
+    LocalShare,
+    /// Every call that the policy could ever hold is admitted.
+    Admit,
+    /// Every call that costs anything is refused, with
+    /// [`Outcome::Unavailable`](crate::Outcome::Unavailable).
+    Refuse,
+}
+
+/// Builds an `L` from its policy or tiers `P`: a [`RedisLimiter`](super::RedisLimiter) or a
+/// [`RedisTieredLimiter`](super::RedisTieredLimiter).
+#[must_use = "a builder does nothing until `build`"]
+pub struct RedisBuilder<L, P> {
+    store: RedisStore,
+    name: String,
+    limits: P,
+    when_away: WhenAway,
+    instances: u32,
+    block: Option<u64>,
+    max_keys: usize,
+    builds: PhantomData<fn() -> L>,
+}
+
+impl<L, P> RedisBuilder<L, P> {
+    pub(super) fn new(store: &RedisStore, name: String, limits: P) -> Self {
+        Self {
+            store: store.clone(),
+            name,
+            limits,
+            when_away: WhenAway::default(),
+            instances: 1,
+            block: None,
+            max_keys: Settings::DEFAULT_MAX_KEYS,
+            builds: PhantomData,
+        }
+    }
+
+    /// What decides a call while the server is away.
+    pub fn when_away(self, when_away: WhenAway) -> Self {
+        Self { when_away, ..self }
+    }
+
+    /// How many instances share the limit. It sizes the local share and caps a leased block.
+    ///
+    /// The default is 1, which lets each instance admit the whole limit while the server is away.
+    pub fn instances(self, instances: u32) -> Self {
+        Self { instances, ..self }
+    }
+
+    /// Takes up to `block` tokens from the server at a time and spends them in this process, and
+    /// remembers a refusal until its retry time. A busy key then seldom waits for the network.
+    ///
+    /// Every token spent was first admitted by the server, so the long-run rate holds. But with
+    /// `n` instances, any span of time can see up to `n * (block - 1)` more than the policy alone
+    /// allows, and as many can sit idle while other instances are refused.
+    ///
+    /// An admitted decision's `remaining` is this instance's stock, and its times are zero. A
+    /// leaky bucket is never leased, since a block would undo its pacing.
+    pub fn leased(self, block: u64) -> Self {
+        Self { block: Some(block), ..self }
+    }
+
+    /// How many keys this process keeps leases and a local share for; 100,000 by default. Leases
+    /// take about 66 bytes for each and the share about 33. A tier sizes its own share.
+    pub fn max_keys(self, max_keys: usize) -> Self {
+        Self { max_keys, ..self }
+    }
+
+    pub(super) fn finish(self) -> Result<(Common, P, u32), Error> {
+        let Self { store, name, limits, when_away, instances, block, max_keys, .. } = self;
+        Share::new(0, instances)?;
+        let invalid = |message: String| Err(Error::new(ErrorKind::InvalidConfig, message));
+        if name.is_empty() || name.len() > LONGEST_NAME {
+            return invalid(format!(
+                "a Redis limiter's name must be 1 to {LONGEST_NAME} bytes, such as `api`"
+            ));
+        } else if block.is_some_and(|block| !(1..=MOST_STOCK).contains(&block)) {
+            return invalid(format!("a leased block must be 1 to {MOST_STOCK}, such as 100"));
+        } else if max_keys == 0 {
+            return invalid("max_keys must be at least 1, such as 100000".into());
+        }
+        let clock = &store.settings().clock;
+        let leases = block.map(|block| Leases::new(block, max_keys, clock.clone())).transpose()?;
+        let changed_at = AtomicU64::new(clock.now(Algorithm::TokenBucket));
+        Ok((Common { store, name, when_away, max_keys, leases, changed_at }, limits, instances))
+    }
+}
+
+impl<L, P: fmt::Debug> fmt::Debug for RedisBuilder<L, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisBuilder")
+            .field("name", &self.name)
+            .field("limits", &self.limits)
+            .field("when_away", &self.when_away)
+            .field("instances", &self.instances)
+            .field("block", &self.block)
+            .finish_non_exhaustive()
+    }
+}
+
+/// What all of one limiter's keys have in common.
+pub(super) struct Common {
+    pub store: RedisStore,
+    pub name: String,
+    pub when_away: WhenAway,
+    pub max_keys: usize,
+    pub leases: Option<Leases>,
+    /// When the policy last changed. Relaxed: a call that races a change may date it either way.
+    changed_at: AtomicU64,
+}
+
+impl Common {
+    fn now(&self) -> u64 {
+        self.store.settings().clock.now(Algorithm::TokenBucket)
+    }
+
+    pub(super) fn mark_change(&self) {
+        self.changed_at.store(self.now(), Ordering::Relaxed);
+    }
+
+    /// Nanoseconds since the policy changed. A span needs no agreement with the server's clock.
+    pub(super) fn age(&self) -> u64 {
+        self.now().saturating_sub(self.changed_at.load(Ordering::Relaxed))
+    }
+}
+
+/// The smallest instance's part of `whole`, which must also be fit for the script.
+///
+/// Where the burst is too small to split, each instance gets 1: a fallback has to decide somehow.
+pub(super) fn local_share(whole: Policy, instances: u32) -> Result<Policy, Error> {
+    super::script::Terms::of(whole)?;
+    let share = Share::new(instances.saturating_sub(1), instances)?;
+    let (algorithm, enough) = (whole.algorithm(), whole.burst().max(instances.into()));
+    if algorithm.stores_nothing() {
+        return Ok(whole);
+    }
+    let count = if algorithm.is_bucket() { whole.count() } else { enough };
+    let raised = Policy::checked(algorithm, count, whole.period_ns().into(), enough);
+    // A part slower than one a year is out of range, and the whole is then slow enough.
+    Ok(raised.and_then(|raised| share.of(raised)).unwrap_or(whole))
+}

@@ -1,0 +1,237 @@
+//! The connection to one server, and whether that server is away.
+//!
+//! The first failure takes the line down, so that later calls fall back at once. Only a probe in
+//! the background puts a new one up, so no call waits to find out.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionInfo, RedisError, RedisResult};
+use tokio::sync::{Notify, OnceCell};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::script::{self, Action, Ask, Call, Replies, Terms};
+use super::store::Settings;
+use crate::error::Error;
+use crate::policy::Algorithm;
+use crate::sync::unpoisoned;
+
+/// Probing a quiet line keeps it open, and finds a dead one before a call does.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+pub(super) struct Link {
+    info: ConnectionInfo,
+    pub settings: Arc<Settings>,
+    /// `None` while the server is away.
+    line: ArcSwapOption<Line>,
+    went_down: Notify,
+    /// Keys that this server owns, for a probe to write.
+    probe_keys: Mutex<Vec<String>>,
+}
+
+/// One connection, made on first use.
+pub(super) struct Line {
+    connection: OnceCell<MultiplexedConnection>,
+    opened: Instant,
+    /// The server's time at `opened` in microseconds, never too early; 0 until it has answered.
+    /// Relaxed: any one reading of it will do.
+    server_time: AtomicU64,
+}
+
+impl Line {
+    fn new() -> Arc<Self> {
+        let (connection, server_time) = (OnceCell::new(), AtomicU64::new(0));
+        Arc::new(Self { connection, opened: Instant::now(), server_time })
+    }
+
+    fn micros(&self, instant: Instant) -> u64 {
+        instant.saturating_duration_since(self.opened).as_micros() as u64
+    }
+}
+
+/// Callers put their own time limit around this.
+pub(super) async fn connect(info: &ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+    let tcp = info.tcp_settings().clone().set_nodelay(true);
+    let config =
+        AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+    let client = Client::open(info.clone().set_tcp_settings(tcp))?;
+    client.get_multiplexed_async_connection_with_config(&config).await
+}
+
+pub(super) fn timed_out() -> RedisError {
+    std::io::Error::new(std::io::ErrorKind::TimedOut, "no answer within the timeout").into()
+}
+
+/// The script's answer to a batch.
+pub(super) struct Answer(Vec<u8>);
+
+impl Answer {
+    pub(super) fn replies(&self) -> Replies<'_> {
+        // The server's time comes first.
+        Replies(self.0.get(8..).unwrap_or_default())
+    }
+}
+
+impl Link {
+    pub(super) fn new(info: ConnectionInfo, settings: Arc<Settings>) -> Self {
+        // They lie in different slots, which a Cluster refuses. That shows a store that was not
+        // told it has one.
+        let slots = if settings.is_cluster { &["a"][..] } else { &["a", "b"] };
+        let keys = slots.iter().map(|tag| format!("{}:v1:{{{tag}}}:probe", settings.prefix));
+        let (probe_keys, line) = (Mutex::new(keys.collect()), Some(Line::new()).into());
+        Self { info, settings, line, went_down: Notify::new(), probe_keys }
+    }
+
+    pub(super) fn info(&self) -> &ConnectionInfo {
+        &self.info
+    }
+
+    pub(super) fn line(&self) -> Option<Arc<Line>> {
+        self.line.load_full()
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.line.load().is_some()
+    }
+
+    /// Runs `calls` as one script. It is sent again only when the server says that it ran nothing.
+    pub(super) async fn run<'c>(
+        &self,
+        line: &Line,
+        calls: impl Iterator<Item = &'c Call> + Clone,
+        is_asking: bool,
+        deadline: Instant,
+    ) -> RedisResult<Answer> {
+        let exchange = async {
+            let mut connection =
+                line.connection.get_or_try_init(|| connect(&self.info)).await?.clone();
+            let mut sends_source = false;
+            loop {
+                let sent = Instant::now();
+                let command = self.command(line, calls.clone(), sends_source, deadline);
+                let answer: RedisResult<Vec<u8>> = if is_asking {
+                    let mut pipeline = redis::pipe();
+                    pipeline.cmd("ASKING").ignore().add_command(command);
+                    pipeline.query_async(&mut connection).await.map(|(bytes,)| bytes)
+                } else {
+                    command.query_async(&mut connection).await
+                };
+                let answer = match answer.map_err(first_of_pipeline) {
+                    Err(error) if error.code() == Some("NOSCRIPT") && !sends_source => {
+                        sends_source = true;
+                        continue;
+                    }
+                    answer => Answer(answer?),
+                };
+                let server_time = Replies(&answer.0).number().unwrap_or(0);
+                let at_opening = server_time.saturating_sub(line.micros(sent));
+                line.server_time.store(at_opening, Ordering::Relaxed);
+                // No replies means that it came too late by the server's clock, which has jumped.
+                if !answer.replies().0.is_empty() {
+                    return Ok(answer);
+                } else if Instant::now() >= deadline {
+                    return Err(timed_out());
+                }
+            }
+        };
+        timeout_at(deadline, exchange).await.unwrap_or_else(|_| Err(timed_out()))
+    }
+
+    fn command<'c>(
+        &self,
+        line: &Line,
+        calls: impl Iterator<Item = &'c Call> + Clone,
+        sends_source: bool,
+        deadline: Instant,
+    ) -> Cmd {
+        let Settings { clock, .. } = &*self.settings;
+        let supplied = clock.as_manual().map(|_| clock.now(Algorithm::TokenBucket) / 1_000);
+        let deadline = match line.server_time.load(Ordering::Relaxed) {
+            0 => None,
+            opened => Some(opened + line.micros(deadline)),
+        };
+        let keys = calls.clone().flat_map(|call| &call.keys);
+        let records = calls.map(|call| &call.records[..]).collect::<Vec<_>>().concat();
+        let count = keys.clone().count();
+        let mut command = Cmd::with_capacity(count + 5, 96 * (count + 1) + records.len());
+        match sends_source {
+            true => command.arg("EVAL").arg(script::SOURCE),
+            false => command.arg("EVALSHA").arg(&*script::DIGEST),
+        };
+        command.arg(count);
+        for key in keys {
+            command.arg(key);
+        }
+        // Each `RandomState` is seeded anew.
+        let random = ahash::RandomState::new().hash_one(0);
+        command.arg(script::header(supplied, deadline, random)).arg(records);
+        command
+    }
+
+    /// Records that `line` failed on a call to `key`, and takes it down if it is still in use.
+    pub(super) fn fail(&self, line: &Arc<Line>, key: Option<&str>, error: &RedisError) -> Error {
+        let error = self.settings.report(self.info.addr(), error);
+        let previous = self.line.compare_and_swap(line, None);
+        if previous.as_ref().is_some_and(|previous| Arc::ptr_eq(previous, line)) {
+            if let Some((slot, _)) = key.and_then(|key| key.split_once('}'))
+                && self.settings.is_cluster
+            {
+                *unpoisoned(self.probe_keys.lock()) = vec![format!("{slot}}}:probe")];
+            }
+            self.went_down.notify_one();
+        }
+        error
+    }
+
+    /// Tries the line with a real write, or a new line if it is down, and puts that one up.
+    pub(super) async fn probe(&self) -> Result<(), Error> {
+        let mut call = Call::default();
+        let action = Action::Decide { ask: Ask::Charge(1), wants_stub: false };
+        for key in unpoisoned(self.probe_keys.lock()).iter() {
+            call.push(key.clone(), Terms::PROBE, 0, action);
+        }
+        let in_use = self.line();
+        let line = in_use.clone().unwrap_or_else(Line::new);
+        let deadline = Instant::now() + self.settings.patience();
+        match self.run(&line, std::iter::once(&call), false, deadline).await {
+            // A server that redirects is up.
+            Err(error) if !(self.settings.is_cluster && error.redirect_node().is_some()) => {
+                return Err(self.fail(&line, None, &error));
+            }
+            _ if in_use.is_none() => self.line.store(Some(line)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Brings the line back whenever it is down. It runs until it is aborted.
+    pub(super) async fn watch(self: Arc<Self>) {
+        let mut pause = Duration::ZERO;
+        loop {
+            let up_since = Instant::now();
+            if self.is_up() {
+                let _ = timeout(HEARTBEAT, self.went_down.notified()).await;
+            }
+            // A server that passes probes and fails under load is left alone for longer each time.
+            if up_since.elapsed() > LONGEST_PAUSE {
+                pause = Duration::ZERO;
+            }
+            sleep(pause).await;
+            pause = (pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            if self.probe().await.is_err() {
+                self.settings.slots_moved.notify_one();
+            }
+        }
+    }
+}
+
+/// A pipeline wraps its commands' errors.
+fn first_of_pipeline(error: RedisError) -> RedisError {
+    let first = error.clone().into_server_errors().and_then(|errors| errors.first().cloned());
+    first.map_or(error, |(_, first)| first.into())
+}

@@ -1,0 +1,69 @@
+-- The sliding counter: this calendar window's count, plus a fading share of the previous one's.
+
+local function counter_gauge()
+  local LAYOUT, SIZE = '<Bdddd', 33
+  -- `left` is the weight of `previous`, out of one period.
+  local key, capacity, period, life, opened, previous, current, left
+
+  local function load(name, _, most, length)
+    key, capacity, period = name, most, length
+    opened, previous, current = now - now % period, 0, 0
+    local value = values[name]
+    if value then
+      if #value ~= SIZE then return false end
+      local version, its_life, stored, earlier, later = unpack_from(LAYOUT, value)
+      if version ~= VERSION then return false end
+      life = its_life
+      -- A clock that has stepped back counts as the start of the stored window.
+      if stored >= opened then
+        opened, previous, current = stored, earlier, later
+      elseif stored + period == opened then
+        previous = later
+      end
+    end
+    left = min(opened + period - now, period)
+    return true
+  end
+
+  local function remaining()
+    return max(capacity - current - divide(previous, left, period - 1, period), 0)
+  end
+
+  local function wait(cost)
+    local others = capacity - cost
+    if current > others then
+      return opened + 2 * period - divide(others, period, 0, current) - now
+    elseif previous == 0 then
+      return 0
+    end
+    local early = divide(others - current, period, 0, previous)
+    return early < left and opened + period - early - now or 0
+  end
+
+  local function recovery()
+    return wait(capacity)
+  end
+
+  local function save()
+    store(key, recovery(), pack(LAYOUT, VERSION, life, opened, previous, current))
+  end
+
+  local function add(cost, fresh_life)
+    if previous + current == 0 then life = fresh_life end
+    current = min(current + cost, FULL)
+    save()
+    return life, opened, 0, 0, 0, 0, 0
+  end
+
+  local function refund(tokens, _, _, its_life, its_window)
+    if previous + current == 0 or life ~= its_life then return end
+    if its_window == opened and current < FULL then
+      current = max(current - tokens, 0)
+    elseif its_window + period == opened and previous < FULL then
+      previous = max(previous - tokens, 0)
+    end
+    save()
+  end
+
+  return { load, remaining, wait, recovery, add, refund }
+end

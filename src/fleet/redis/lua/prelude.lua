@@ -1,0 +1,76 @@
+-- The first of the files that together make one script.
+--
+-- Lua's numbers are doubles, so each one here is a whole number below 2^53. Times are
+-- microseconds since the Unix epoch.
+--
+-- Each algorithm is a gauge: `load` reads one key, and the other functions speak of that key.
+--   load(key, kind, capacity, period, rate, age)   false if the stored value is not ours
+--   remaining()                                    the cost that fits
+--   wait(cost)                                     the time until `remaining` reaches `cost`
+--   recovery()                                     the time until the key equals a new one
+--   add(cost, fresh_life)                          charges it, and returns a stub of 7 numbers
+--   refund(tokens, charged, keeps_turns, stub...)
+--
+-- A key's life is a random number, drawn whenever it starts afresh. A stub from another life
+-- refunds nothing.
+
+local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
+local floor, min, max, format = math.floor, math.min, math.max, string.format
+
+local VERSION = 1
+local BUCKET, PACED, WINDOW, FROM_FIRST, COUNTER, LOG = 1, 2, 3, 4, 5, 6
+local EXACT = 2 ^ 53
+-- Twice the largest capacity. It stands for a debt too large to count, which no refund lowers.
+local FULL = 2e15
+-- 126 years: the longest wait, and the longest that a key is kept.
+local HORIZON = 4e15
+
+local supplied_time, deadline, first_life = unpack_from('<ddd', ARGV[1])
+local time = call('TIME')
+local server_time = time[1] * 1e6 + time[2]
+-- Its callers have given up, so it must charge nothing.
+if server_time > deadline then
+  return pack('<d', server_time)
+end
+local now = supplied_time >= 0 and supplied_time or server_time
+
+-- The quotient and remainder of (x * y + extra) / by, however large the product. A quotient past
+-- 2^53 is approximate, and callers only compare such a one with their bounds.
+local function divide(x, y, extra, by)
+  local total = x * y + extra
+  if total < EXACT then
+    local quotient = floor(total / by)
+    return quotient, total - quotient * by
+  end
+  local quotient, y_quotient = floor(extra / by), floor(y / by)
+  local rest, y_rest = extra - quotient * by, y - y_quotient * by
+  while x > 0 do
+    local bit = x % 2
+    if bit == 1 then
+      quotient, rest = quotient + y_quotient, rest + y_rest
+      if rest >= by then quotient, rest = quotient + 1, rest - by end
+    end
+    x, y_quotient, y_rest = (x - bit) / 2, y_quotient * 2, y_rest * 2
+    if y_rest >= by then y_quotient, y_rest = y_quotient + 1, y_rest - by end
+  end
+  return quotient, rest
+end
+
+-- Rounded up, plus a millisecond, since the server may count it from just before `TIME`. A
+-- supplied time can stand still, so its keys get an hour more.
+local spare_millis = supplied_time >= 0 and 3600002 or 2
+local function millis_to_keep(recovery)
+  return format('%d', floor(recovery / 1000) + spare_millis)
+end
+
+-- String values are read in one command and written when the batch ends, once for each key.
+local values, recoveries, changed = {}, {}, {}
+for index, value in ipairs(call('MGET', unpack(KEYS))) do
+  values[KEYS[index]] = value
+end
+
+-- A key with nothing to recover from is deleted.
+local function store(key, recovery, value)
+  if not recoveries[key] then changed[#changed + 1] = key end
+  values[key], recoveries[key] = recovery > 0 and value, recovery
+end

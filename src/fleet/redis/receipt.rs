@@ -1,0 +1,126 @@
+//! The right to correct the cost of a call that a Redis limiter admitted.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::script::{Action, Ask};
+use super::stock::Note;
+use super::target::{Answer, Claim, Target};
+use crate::decision::Decision;
+
+/// One limit's part of a receipt.
+pub(super) struct Charge {
+    pub target: Target,
+    pub answer: Answer,
+    /// Whether the cost is this limit's own, so that settling leaves it alone.
+    pub is_fixed: bool,
+}
+
+impl Charge {
+    pub(super) fn refund(self, tokens: u64, keeps_later_turns: bool) {
+        let Self { target, answer: Answer { charged, claim, .. }, .. } = self;
+        let tokens = tokens.min(charged);
+        match claim {
+            _ if tokens == 0 => {}
+            Claim::Nowhere => {}
+            Claim::Server(stub) => {
+                target.post(Action::Refund { stub: &stub, tokens, charged, keeps_later_turns });
+            }
+            Claim::Stock { hash, until } => {
+                if let Some(leases) = &target.common.leases {
+                    leases.stock.deposit(hash, Note { amount: tokens, until });
+                }
+            }
+            Claim::LocalShare(receipt) if keeps_later_turns => receipt.cancel(),
+            Claim::LocalShare(receipt) => receipt.settle(charged - tokens),
+        }
+    }
+
+    fn add(self, cost: u64) {
+        let ask = Ask::Charge(cost);
+        if !self.target.post(Action::Decide { ask, wants_stub: false }) {
+            self.target.fall_back(self.target.policy(), ask);
+        }
+    }
+}
+
+/// [`Receipt`](crate::Receipt) for a Redis limiter: proof of an admitted call, by which its cost
+/// is corrected once. Dropping it keeps the charge.
+///
+/// ```no_run
+/// # async fn run(tokens: dripgate::fleet::RedisLimiter<str>) -> Result<(), dripgate::Decision> {
+/// let estimate = tokens.acquire("alice", 500).await?;
+/// let actual = 320;
+/// estimate.settle(actual);
+/// # Ok(())
+/// # }
+/// ```
+///
+/// Settling returns at once and works from any thread. The correction is queued ahead of this
+/// store's later calls, and [`RedisStore::flush`](super::RedisStore::flush) waits for it. While
+/// the server is away, a refund is lost and an extra cost goes to the local share.
+pub struct RedisReceipt {
+    decision: Decision,
+    cost: u64,
+    charges: Vec<Charge>,
+}
+
+impl RedisReceipt {
+    pub(super) fn new(decision: Decision, cost: u64, charges: Vec<Charge>) -> Self {
+        Self { decision, cost, charges }
+    }
+
+    pub(super) async fn request(target: Target, ask: Ask) -> Result<Self, Decision> {
+        let answer = target.decide(ask, true).await;
+        let decision = answer.decision;
+        if !decision.is_allowed() {
+            return Err(decision);
+        }
+        Ok(Self::new(decision, ask.least(), vec![Charge { target, answer, is_fixed: false }]))
+    }
+
+    /// The decision that admitted the call.
+    pub fn decision(&self) -> Decision {
+        self.decision
+    }
+
+    /// The cost that was charged.
+    pub fn cost(&self) -> u64 {
+        self.cost
+    }
+
+    /// How long after it was made a reservation may go. Zero for any other call.
+    pub fn delay(&self) -> Duration {
+        self.decision.delay()
+    }
+
+    /// Corrects the cost to `actual`: refunds the difference, or charges it even into debt.
+    pub fn settle(self, actual: u64) {
+        for charge in self.charges.into_iter().filter(|charge| !charge.is_fixed) {
+            if actual > self.cost {
+                charge.add(actual - self.cost);
+            } else {
+                charge.refund(self.cost - actual, false);
+            }
+        }
+    }
+
+    /// Gives the whole charge back.
+    pub fn refund(self) {
+        self.charges.into_iter().for_each(|charge| charge.refund(u64::MAX, false));
+    }
+
+    /// Gives up a reserved turn. The cost comes back less whatever was reserved behind it, since
+    /// those calls keep their turns.
+    pub fn cancel(self) {
+        let has_turn = !self.delay().is_zero();
+        self.charges.into_iter().for_each(|charge| charge.refund(u64::MAX, has_turn));
+    }
+}
+
+impl fmt::Debug for RedisReceipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut receipt = f.debug_struct("RedisReceipt");
+        receipt.field("cost", &self.cost).field("decision", &self.decision).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,226 @@
+//! The Lua script, and the records that it takes and returns.
+
+use std::sync::LazyLock;
+
+use crate::algorithm::{Figures, Outcome};
+use crate::decision::Decision;
+use crate::error::{Error, ErrorKind};
+use crate::fleet::share::gcd;
+use crate::policy::{Algorithm, Policy};
+
+pub(super) const SOURCE: &str = concat!(
+    include_str!("lua/prelude.lua"),
+    include_str!("lua/bucket.lua"),
+    include_str!("lua/window.lua"),
+    include_str!("lua/counter.lua"),
+    include_str!("lua/log.lua"),
+    include_str!("lua/main.lua"),
+);
+
+pub(super) static DIGEST: LazyLock<String> =
+    LazyLock::new(|| redis::Script::new(SOURCE).get_hash().into());
+
+/// The largest term of a policy. Sums of a few stay below 2^53, where doubles are exact.
+const LARGEST: u64 = 1_000_000_000_000_000;
+/// The script's `FULL`. Every cost from here up has the same effect.
+const FULL: u64 = 2 * LARGEST;
+const MICROSECOND: u64 = 1_000;
+/// The fewest parts in a token and in a microsecond's refill. A change of rate rounds to a part.
+const FINEST: u128 = 1_024;
+
+/// A policy in the script's numbers.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    kind: u8,
+    capacity: u64,
+    /// Windows: microseconds. Buckets: parts in a token.
+    period: u64,
+    /// Buckets: parts refilled in a microsecond.
+    rate: u64,
+}
+
+impl Terms {
+    /// A window of one millisecond, by which a server shows that it can run the script and write.
+    pub(super) const PROBE: Self = Self { kind: 4, capacity: 1, period: 1_000, rate: 0 };
+
+    /// `None` for a policy that stores nothing. Fails on one that the script cannot keep exactly.
+    pub(super) fn of(policy: Policy) -> Result<Option<Self>, Error> {
+        let kind = match policy.algorithm() {
+            Algorithm::TokenBucket | Algorithm::Gcra => 1,
+            Algorithm::LeakyBucket => 2,
+            Algorithm::FixedWindow => 3,
+            Algorithm::FixedWindowFromFirst => 4,
+            Algorithm::SlidingCounter => 5,
+            Algorithm::SlidingLog => 6,
+            Algorithm::Unlimited | Algorithm::Blocked => return Ok(None),
+        };
+        let inexact = |cause: &str| {
+            let message = format!("Redis cannot keep `{policy}` exactly: {cause}");
+            Err(Error::new(ErrorKind::InvalidPolicy, message))
+        };
+        let (capacity, period_ns) = (policy.burst(), policy.period_ns());
+        if capacity > LARGEST {
+            return inexact("a burst or a window's count must be at most 10^15");
+        }
+        if !policy.algorithm().is_bucket() {
+            if !period_ns.is_multiple_of(MICROSECOND) {
+                return inexact("a window must be a whole number of microseconds, as in `5/250us`");
+            }
+            return Ok(Some(Self { kind, capacity, period: period_ns / MICROSECOND, rate: 0 }));
+        }
+        let (rate, period) = (u128::from(policy.count()) * 1_000, u128::from(period_ns));
+        let common = gcd(rate, period);
+        let (rate, period) = (rate / common, period / common);
+        let room = u128::from(LARGEST) / rate.max(period);
+        if room == 0 {
+            return inexact(
+                "its tokens per microsecond, as a fraction in lowest terms, has a term above \
+                 10^15; round the count or the period",
+            );
+        }
+        let finer = FINEST.div_ceil(rate.min(period)).min(room);
+        let (period, rate) = ((period * finer) as u64, (rate * finer) as u64);
+        Ok(Some(Self { kind, capacity, period, rate }))
+    }
+
+    /// The end of a key's name. Policies share it exactly when they can share a stored value.
+    pub(super) fn shape(&self) -> (char, Option<u64>) {
+        match self.kind {
+            3 => ('w', Some(self.period)),
+            4 => ('f', Some(self.period)),
+            5 => ('c', Some(self.period)),
+            6 => ('l', Some(self.period)),
+            _ => ('b', None),
+        }
+    }
+}
+
+/// What the script needs to refund a charge. Only the script reads it.
+#[derive(Clone, Copy)]
+pub(super) struct Stub([u8; 56]);
+
+/// What one limit is asked.
+#[derive(Clone, Copy)]
+pub(super) enum Ask {
+    /// As much as fits between two costs.
+    Take {
+        least: u64,
+        most: u64,
+    },
+    Peek(u64),
+    /// This cost, whether it fits or not.
+    Charge(u64),
+    /// This cost, now or at a later turn.
+    Reserve(u64),
+}
+
+impl Ask {
+    pub(super) const fn check(cost: u64) -> Self {
+        Self::Take { least: cost, most: cost }
+    }
+
+    /// The smallest cost that satisfies it.
+    pub(super) const fn least(self) -> u64 {
+        match self {
+            Self::Take { least: cost, .. }
+            | Self::Peek(cost)
+            | Self::Charge(cost)
+            | Self::Reserve(cost) => cost,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Action<'a> {
+    Decide { ask: Ask, wants_stub: bool },
+    Refund { stub: &'a Stub, tokens: u64, charged: u64, keeps_later_turns: bool },
+    Reset,
+}
+
+/// Limits to be decided together, whose keys share a Cluster slot.
+#[derive(Default)]
+pub(super) struct Call {
+    pub slot: u16,
+    pub keys: Vec<String>,
+    pub records: Vec<u8>,
+}
+
+impl Call {
+    /// Adds a limit whose policy took over `age` nanoseconds ago.
+    pub(super) fn push(&mut self, key: String, terms: Terms, age: u64, action: Action<'_>) {
+        let (code, least, most) = match action {
+            Action::Decide { ask: Ask::Take { least, most }, .. } => (1, least, most),
+            Action::Decide { ask: Ask::Peek(cost), .. } => (2, cost, cost),
+            Action::Decide { ask: Ask::Charge(cost), .. } => (3, cost, cost),
+            Action::Decide { ask: Ask::Reserve(cost), .. } => (4, cost, cost),
+            Action::Refund { tokens, charged, keeps_later_turns, .. } => {
+                (5 + u8::from(keeps_later_turns), tokens, charged)
+            }
+            Action::Reset => (7, 0, 0),
+        };
+        let wants_stub = matches!(action, Action::Decide { wants_stub: true, .. });
+        let Terms { kind, capacity, period, rate } = terms;
+        self.keys.push(key);
+        self.records.reserve(55);
+        self.records.extend([0, 0, 0, 0, code, kind, wants_stub.into()]);
+        let numbers = [least.min(FULL), most.min(FULL), capacity, period, rate, age / MICROSECOND];
+        for number in numbers {
+            self.records.extend((number as f64).to_le_bytes());
+        }
+        if let Action::Refund { stub, .. } = action {
+            self.records.extend(stub.0);
+        }
+        // The first record says how many belong together.
+        self.records[..4].copy_from_slice(&(self.keys.len() as u32).to_le_bytes());
+    }
+}
+
+/// The script's first argument. Times are microseconds since the Unix epoch.
+pub(super) fn header(supplied_time: Option<u64>, deadline: Option<u64>, random: u64) -> Vec<u8> {
+    let supplied_time = supplied_time.map_or(-1.0, |time| time as f64);
+    let deadline = deadline.map_or(f64::MAX, |time| time as f64);
+    let first_life = (random >> 12) as f64;
+    [supplied_time, deadline, first_life].iter().flat_map(|number| number.to_le_bytes()).collect()
+}
+
+/// What the script said of one limit.
+pub(super) struct Reply {
+    pub decision: Decision,
+    pub charged: u64,
+    pub stub: Option<Stub>,
+}
+
+/// Reads the script's answer from front to back.
+pub(super) struct Replies<'a>(pub &'a [u8]);
+
+impl Replies<'_> {
+    fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (bytes, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*bytes)
+    }
+
+    pub(super) fn number(&mut self) -> Option<u64> {
+        self.bytes().map(|bytes| f64::from_le_bytes(bytes) as u64)
+    }
+
+    fn span(&mut self) -> Option<u64> {
+        self.number().map(|micros| micros.saturating_mul(MICROSECOND))
+    }
+
+    /// The next limit's reply. `None` if its key holds a value that the script cannot read.
+    pub(super) fn reply(&mut self) -> Option<Reply> {
+        let ([outcome, has_stub], charged) = (self.bytes()?, self.number()?);
+        let figures = Figures {
+            remaining: self.number()?,
+            retry_after: self.span()?,
+            reset_after: self.span()?,
+            refill_after: self.span()?,
+            delay: self.span()?,
+        };
+        let stub = if has_stub == 1 { Some(Stub(self.bytes()?)) } else { None };
+        let outcomes = [Outcome::Allowed, Outcome::Limited, Outcome::Impossible];
+        let decision = Decision::new(*outcomes.get(usize::from(outcome))?, figures);
+        Some(Reply { decision, charged, stub })
+    }
+}

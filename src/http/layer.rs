@@ -1,0 +1,205 @@
+//! The layer and its settings.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Extensions, HeaderMap, Response, StatusCode};
+use tower_layer::Layer;
+
+use super::head::Addressing;
+use super::{Dialect, RateLimit, Refusal, RequestHead, Rule, TrustedProxies};
+
+type OfRequest<T> = dyn Fn(&RequestHead<'_>) -> T + Send + Sync;
+type OfRefusal<T> = dyn Fn(&RequestHead<'_>, &Refusal<'_>) -> T + Send + Sync;
+pub(super) type Settle = dyn Fn(StatusCode, &HeaderMap) -> Option<u64> + Send + Sync;
+
+#[derive(Clone, Default)]
+pub(super) struct Config {
+    pub rules: Vec<Rule>,
+    pub addressing: Addressing,
+    pub dialect: Dialect,
+    pub is_dry_run: bool,
+    pub shares_admission: bool,
+    pub cost: Option<Arc<OfRequest<u64>>>,
+    pub exemptions: Vec<Arc<OfRequest<bool>>>,
+    pub on_refusal: Option<Arc<OfRefusal<()>>>,
+    pub respond: Option<Arc<OfRefusal<Response<Bytes>>>>,
+    pub settle: Option<Arc<Settle>>,
+}
+
+/// Limits the requests to a service. Clones share their limiters.
+///
+/// ```no_run
+/// # use axum::{Router, routing::get};
+/// # use dripgate::{Limiter, http::RateLimitLayer};
+/// # use std::net::SocketAddr;
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let limiter = Limiter::new("10/s burst 50".parse()?);
+/// let app = Router::new().route("/", get(async || "hello"));
+/// let app = app.layer(RateLimitLayer::new(limiter.clone()));
+/// let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+/// axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?;
+/// # Ok(()) }
+/// ```
+///
+/// Keep a clone of the limiter to read its stats or change its policy while serving. A
+/// leaky-bucket policy delays each request to its turn, and refuses only when its queue is full.
+///
+/// The peer's address comes from axum's `ConnectInfo<SocketAddr>` under the `axum` feature, tonic's
+/// `TcpConnectInfo` under the `tonic` feature, or a `SocketAddr` in the request's extensions.
+#[derive(Clone)]
+#[must_use = "a layer does nothing until it wraps a service"]
+pub struct RateLimitLayer {
+    config: Arc<Config>,
+}
+
+impl RateLimitLayer {
+    /// Limits by one [`Rule`]. Given a limiter, that is by the client's address.
+    pub fn new(rule: impl Into<Rule>) -> Self {
+        Self { config: Arc::default() }.and(rule)
+    }
+
+    /// Adds a limit. A request is charged to all of them or to none. Give each limiter a name of
+    /// its own, by which headers and metrics tell them apart.
+    pub fn and(self, rule: impl Into<Rule>) -> Self {
+        let mut rule = rule.into();
+        rule.count_apart();
+        self.with(|config| config.rules.push(rule))
+    }
+
+    /// What a request costs; 1 by default. Cost 0 always passes.
+    pub fn cost(self, cost: impl Fn(&RequestHead<'_>) -> u64 + Send + Sync + 'static) -> Self {
+        self.with(|config| config.cost = Some(Arc::new(cost)))
+    }
+
+    /// Lets matching requests through uncounted and without headers. Exemptions add up.
+    pub fn exempt(self, is: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static) -> Self {
+        self.with(|config| config.exemptions.push(Arc::new(is)))
+    }
+
+    /// Takes the client's address from these proxies. By default no header is believed.
+    pub fn trusted_proxies(self, proxies: TrustedProxies) -> Self {
+        self.with(|config| config.addressing.proxies = Some(proxies))
+    }
+
+    /// Groups IPv6 clients by their first `prefix` bits; 64 by default.
+    pub fn ipv6_prefix(self, prefix: u8) -> Self {
+        self.with(|config| config.addressing.ipv6_prefix = prefix)
+    }
+
+    /// Finds the peer's address where the layer would not look, such as in a TLS listener's own
+    /// connection info.
+    pub fn peer_address(
+        self,
+        find: impl Fn(&Extensions) -> Option<IpAddr> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.addressing.find_peer = Some(Arc::new(find)))
+    }
+
+    /// Which headers tell a client where it stands; [`Dialect::Ietf`] by default.
+    pub fn headers(self, dialect: Dialect) -> Self {
+        self.with(|config| config.dialect = dialect)
+    }
+
+    /// Replaces the problem+json response. The layer still adds `Retry-After` and the dialect's
+    /// headers, and gRPC callers still get a gRPC status.
+    ///
+    /// ```
+    /// # use dripgate::{Limiter, http::RateLimitLayer};
+    /// # let layer = RateLimitLayer::new(Limiter::new("1/s".parse().unwrap()));
+    /// let layer = layer.respond_with(|_request, refusal| {
+    ///     let mut response = http::Response::new(format!("Sorry: {refusal}."));
+    ///     *response.status_mut() = refusal.status();
+    ///     response
+    /// });
+    /// ```
+    pub fn respond_with<B: Into<Bytes>>(
+        self,
+        respond: impl Fn(&RequestHead<'_>, &Refusal<'_>) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| {
+            config.respond = Some(Arc::new(move |head, why| respond(head, why).map(B::into)));
+        })
+    }
+
+    /// Calls `report` for every request that is refused, or in a dry run would be.
+    pub fn on_refusal(
+        self,
+        report: impl Fn(&RequestHead<'_>, &Refusal<'_>) + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.on_refusal = Some(Arc::new(report)))
+    }
+
+    /// Decides, charges and reports as usual, but refuses and delays nothing.
+    pub fn dry_run(self, is_dry_run: bool) -> Self {
+        self.with(|config| {
+            config.is_dry_run = is_dry_run;
+            config.rules.iter_mut().for_each(Rule::count_apart);
+        })
+    }
+
+    /// Puts an [`Admission`](super::Admission) in every request's extensions, by which a handler
+    /// reads the decision and takes the receipt. It is off by default because it allocates.
+    pub fn with_admission(self) -> Self {
+        self.with(|config| config.shares_admission = true)
+    }
+
+    /// [Settles](super::RequestReceipt::settle) each request at the cost that `actual` reads from
+    /// its response. The charge stands on `None`, and when no response comes.
+    pub fn settle_by_response(
+        self,
+        actual: impl Fn(StatusCode, &HeaderMap) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.settle = Some(Arc::new(actual)))
+    }
+
+    /// Settles a request at no cost unless `counts` holds for its status. This is a form of
+    /// [`settle_by_response`](Self::settle_by_response), and replaces it. It does not suit gRPC,
+    /// where every status is 200.
+    ///
+    /// A request is charged while it runs, so parallel guesses cannot exceed the limit.
+    ///
+    /// ```
+    /// # use dripgate::{Limiter, WhenFull, http::RateLimitLayer};
+    /// let failures = Limiter::builder("5/15min".parse()?).when_full(WhenFull::Refuse).build()?;
+    /// let login = RateLimitLayer::new(failures).count_only(|status| status.is_client_error());
+    /// # Ok::<(), dripgate::Error>(())
+    /// ```
+    pub fn count_only(self, counts: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
+        self.settle_by_response(move |status, _| (!counts(status)).then_some(0))
+    }
+
+    /// Hands the counts of admitted and refused requests, and each limiter's
+    /// [table metrics](crate::Limiter::publish_metrics), to the `metrics` recorder. Call it before
+    /// each scrape or on a timer: a request only counts in its own thread's memory.
+    #[cfg(feature = "metrics")]
+    pub fn publish_metrics(&self) {
+        self.config.rules.iter().for_each(|rule| rule.publish_metrics(self.config.is_dry_run));
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(Arc::make_mut(&mut self.config));
+        self
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit::new(inner, self.config.clone())
+    }
+}
+
+impl fmt::Debug for RateLimitLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimitLayer")
+            .field("rules", &self.config.rules)
+            .field("proxies", &self.config.addressing.proxies)
+            .field("headers", &self.config.dialect)
+            .field("dry_run", &self.config.is_dry_run)
+            .finish_non_exhaustive()
+    }
+}

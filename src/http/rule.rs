@@ -1,0 +1,207 @@
+//! One limiter, and how it finds a request's key.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName};
+
+use super::RequestHead;
+use super::backend::{Ask, KeyedLimiter};
+use super::source::{Borrowed, ByAddress, Finder, Keyed, Made, Source};
+use crate::{AddressKey, DirectLimiter, Limiter, TieredLimiter};
+
+/// Roomy enough for a signed token.
+const LONGEST_HEADER_KEY: usize = 8 * 1024;
+
+/// What a [`Rule`] does with a request in which it finds no key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WhenNoKey {
+    /// Limits it by the client's address, apart from every real key. If the server supplies no
+    /// address, the answer is a 500 that says how to.
+    #[default]
+    ByAddress,
+    /// Charges all such requests to one budget.
+    Share,
+    /// Answers 400.
+    Refuse,
+    /// Leaves it to the layer's other rules. If there are none, it is not limited.
+    Skip,
+}
+
+type ChooseTier = dyn for<'a> Fn(&RequestHead<'a>) -> Option<&'a str> + Send + Sync;
+
+/// One limiter, and how it finds a request's key.
+///
+/// A limiter keyed by [`AddressKey`] converts into a rule by the client's address, and a
+/// [`DirectLimiter`] into one for all requests together.
+///
+/// ```
+/// use dripgate::http::{RateLimitLayer, Rule, WhenNoKey};
+/// use dripgate::{DirectLimiter, Limiter};
+/// use http::header::AUTHORIZATION;
+///
+/// #[derive(Clone)]
+/// struct UserId(u64);
+///
+/// let tokens = Limiter::<str>::builder("10/s".parse()?).name("token").build()?;
+/// let users = Limiter::<u64>::builder("1000/h".parse()?).name("user").build()?;
+/// let global = DirectLimiter::builder("5000/s".parse()?).name("global").build()?;
+///
+/// let layer = RateLimitLayer::new(Rule::by_header(tokens, AUTHORIZATION))
+///     .and(
+///         Rule::by_key(users, |request| request.extensions().get::<UserId>().map(|id| id.0))
+///             .when_no_key(WhenNoKey::Refuse),
+///     )
+///     .and(global);
+/// # Ok::<(), dripgate::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use = "a rule does nothing until a layer has it"]
+pub struct Rule {
+    pub(super) source: Arc<dyn Source>,
+    pub(super) when_no_key: WhenNoKey,
+    pub(super) listed_keys_only: bool,
+    choose_tier: Option<Arc<ChooseTier>>,
+    pub(super) fixed_cost: Option<u64>,
+    #[cfg(feature = "metrics")]
+    pub(super) tally: Arc<crate::metrics::Tally>,
+}
+
+impl Rule {
+    /// Keys by the client's [address](RequestHead::address_key).
+    pub fn by_address(limiter: impl KeyedLimiter<AddressKey>) -> Self {
+        Self::keyed(limiter, ByAddress)
+    }
+
+    /// Keys by a header's value. One that is empty, repeated, not UTF-8 or over 8 KiB is no key.
+    ///
+    /// A client can invent a value, and each gets a budget of its own. So authenticate first, use
+    /// [`listed_keys_only`](Self::listed_keys_only), or add a rule by address.
+    pub fn by_header(limiter: impl KeyedLimiter<str>, name: HeaderName) -> Self {
+        Self::by_key_ref(limiter, move |request| sole_value(request.headers(), &name))
+    }
+
+    /// Keys by what `find` makes of the request.
+    pub fn by_key<K: ?Sized + 'static, Q: Borrow<K>>(
+        limiter: impl KeyedLimiter<K>,
+        find: impl Fn(&RequestHead<'_>) -> Option<Q> + Send + Sync + 'static,
+    ) -> Self {
+        Self::keyed(limiter, Made(find))
+    }
+
+    /// Keys by a part of the request, without copying it.
+    pub fn by_key_ref<K: ?Sized + 'static>(
+        limiter: impl KeyedLimiter<K>,
+        find: impl for<'a> Fn(&RequestHead<'a>) -> Option<&'a K> + Send + Sync + 'static,
+    ) -> Self {
+        Self::keyed(limiter, Borrowed(find))
+    }
+
+    /// What to do with a request that has no key. The default is [`WhenNoKey::ByAddress`].
+    pub fn when_no_key(self, when_no_key: WhenNoKey) -> Self {
+        Self { when_no_key, ..self }
+    }
+
+    /// Treats a key as no key unless the limiter's [`Tiers`](crate::Tiers) list it, so that
+    /// inventing keys gains nothing. A limiter without tiers lists none.
+    pub fn listed_keys_only(self) -> Self {
+        Self { listed_keys_only: true, ..self }
+    }
+
+    /// Takes the tier from the request, as in [`TieredLimiter::in_tier`]. Read it from what
+    /// authentication has attached, never from the client's own words.
+    pub fn in_tier(
+        self,
+        choose: impl for<'a> Fn(&RequestHead<'a>) -> Option<&'a str> + Send + Sync + 'static,
+    ) -> Self {
+        Self { choose_tier: Some(Arc::new(choose)), ..self }
+    }
+
+    /// Charges `cost` whatever the request's cost, and is left out when that is settled: requests
+    /// per minute beside tokens per minute.
+    pub fn fixed_cost(self, cost: u64) -> Self {
+        Self { fixed_cost: Some(cost), ..self }
+    }
+
+    fn keyed<K: ?Sized + 'static>(limiter: impl KeyedLimiter<K>, finder: impl Finder<K>) -> Self {
+        Self::on(Keyed { limiter, finder, keys: PhantomData })
+    }
+
+    fn on(source: impl Source) -> Self {
+        Self {
+            source: Arc::new(source),
+            when_no_key: WhenNoKey::default(),
+            listed_keys_only: false,
+            choose_tier: None,
+            fixed_cost: None,
+            #[cfg(feature = "metrics")]
+            tally: Arc::default(),
+        }
+    }
+
+    /// The terms on which this rule's limiter is asked about a request of `cost`.
+    #[inline]
+    pub(super) fn ask<'a>(
+        &self,
+        request: &RequestHead<'a>,
+        cost: u64,
+        wants_receipt: bool,
+    ) -> Ask<'a> {
+        Ask {
+            tier: self.choose_tier.as_ref().and_then(|choose| choose(request)),
+            cost: self.fixed_cost.unwrap_or(cost),
+            wants_receipt,
+            is_fixed: self.fixed_cost.is_some(),
+        }
+    }
+
+    /// Stops sharing counts with clones, which may be published under other labels.
+    pub(super) fn count_apart(&mut self) {
+        #[cfg(feature = "metrics")]
+        drop(std::mem::take(&mut self.tally));
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(super) fn publish_metrics(&self, is_dry_run: bool) {
+        self.tally.publish(self.source.name(), is_dry_run);
+        self.source.publish_metrics();
+    }
+}
+
+impl From<Limiter<AddressKey>> for Rule {
+    fn from(limiter: Limiter<AddressKey>) -> Self {
+        Self::by_address(limiter)
+    }
+}
+
+impl From<TieredLimiter<AddressKey>> for Rule {
+    fn from(limiter: TieredLimiter<AddressKey>) -> Self {
+        Self::by_address(limiter)
+    }
+}
+
+impl From<DirectLimiter> for Rule {
+    fn from(limiter: DirectLimiter) -> Self {
+        Self::on(limiter)
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rule")
+            .field("limiter", &self.source.name())
+            .field("when_no_key", &self.when_no_key)
+            .finish_non_exhaustive()
+    }
+}
+
+/// With two lines, the application might authenticate one while the other is limited.
+fn sole_value<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
+    let mut lines = headers.get_all(name).iter();
+    let (Some(line), None) = (lines.next(), lines.next()) else { return None };
+    let fits = (1..=LONGEST_HEADER_KEY).contains(&line.len());
+    fits.then(|| str::from_utf8(line.as_bytes()).ok())?
+}

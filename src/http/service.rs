@@ -1,0 +1,210 @@
+//! The service that the layer makes, and its future.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::fields::Fields;
+use super::judge::Judgement;
+use super::layer::{Config, Settle};
+use super::shaping::Undecided;
+use super::{Admission, RequestHead, ResponseBody};
+
+/// A service behind a [`RateLimitLayer`](super::RateLimitLayer).
+#[derive(Clone)]
+pub struct RateLimit<S> {
+    inner: S,
+    config: Arc<Config>,
+}
+
+impl<S> RateLimit<S> {
+    pub(super) fn new(inner: S, config: Arc<Config>) -> Self {
+        Self { inner, config }
+    }
+}
+
+impl<S, B, R> Service<Request<B>> for RateLimit<S>
+where
+    S: Service<Request<B>, Response = Response<R>> + Clone,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, B>;
+
+    #[inline]
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let mut fields = Fields::None;
+        let head = RequestHead::new(&request, &self.config.addressing);
+        match self.config.judge(&head, &mut fields) {
+            Judgement::Pass(None) => ResponseFuture {
+                called: Some(self.inner.call(request)),
+                fields,
+                rest: Rest::Nothing,
+            },
+            judgement => self.act_on(judgement, request, fields),
+        }
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
+    fn act_on<B>(
+        &mut self,
+        judgement: Judgement,
+        request: Request<B>,
+        fields: Fields,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        let (called, rest) = match judgement {
+            Judgement::Pass(admission) => call(&mut self.inner, request, admission, &self.config),
+            Judgement::Refuse(response) => (None, Rest::Refuse(response)),
+            Judgement::Hold(undecided) => {
+                // Being ready may hold a permit. A fresh clone frees it for the length of the wait.
+                self.inner = self.inner.clone();
+                let (inner, waiting) = (self.inner.clone(), Box::pin(undecided.wait()));
+                (None, Rest::Hold(Box::new(Held { inner, request, waiting, waited: None })))
+            }
+        };
+        ResponseFuture { called, fields, rest }
+    }
+}
+
+fn call<S: Service<Request<B>>, B>(
+    inner: &mut S,
+    mut request: Request<B>,
+    admission: Option<Admission>,
+    config: &Config,
+) -> (Option<S::Future>, Rest<S, B>) {
+    let settling = config.settle.clone().zip(admission.clone());
+    if let Some(admission) = admission.filter(|_| config.shares_admission) {
+        request.extensions_mut().insert(admission);
+    }
+    let rest =
+        settling.map_or(Rest::Nothing, |(settle, admission)| Rest::Settle(settle, admission));
+    (Some(inner.call(request)), rest)
+}
+
+pin_project! {
+    /// The future of a [`RateLimit`] service. Dropping it while its request waits for a turn gives
+    /// the turn up.
+    pub struct ResponseFuture<S, B> where S: Service<Request<B>> {
+        #[pin]
+        called: Option<S::Future>,
+        fields: Fields,
+        rest: Rest<S, B>,
+    }
+}
+
+/// What is left to do besides the inner call. The large cases are boxed, so that an ordinary
+/// request moves a small future.
+enum Rest<S, B> {
+    Nothing,
+    Settle(Arc<Settle>, Admission),
+    Refuse(Box<Response<Bytes>>),
+    Hold(Box<Held<S, B>>),
+}
+
+struct Held<S, B> {
+    inner: S,
+    request: Request<B>,
+    waiting: Pin<Box<dyn Future<Output = Box<Undecided>> + Send>>,
+    waited: Option<Box<Undecided>>,
+}
+
+impl<S: Service<Request<B>>, B> Held<S, B> {
+    /// Ready once the wait is over, and the inner service is ready too if it will be called.
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        let waited = match &mut self.waited {
+            Some(waited) => waited,
+            None => self.waited.insert(ready!(self.waiting.as_mut().poll(context))),
+        };
+        if waited.decision.is_allowed() || waited.config.is_dry_run {
+            return self.inner.poll_ready(context);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S, B, R> ResponseFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+{
+    /// The path of a request that has not reached the inner service.
+    #[inline(never)]
+    fn poll_uncalled(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let mut this = self.as_mut().project();
+        if let Rest::Hold(held) = this.rest {
+            ready!(held.poll_ready(context))?;
+        }
+        let refusal = match std::mem::replace(this.rest, Rest::Nothing) {
+            Rest::Refuse(response) => response,
+            Rest::Hold(held) => {
+                let Held { mut inner, request, waited, .. } = *held;
+                let mut waited = waited.expect("the wait is over");
+                match waited.conclude(&request, this.fields) {
+                    Err(response) => response,
+                    Ok(admission) => {
+                        let (called, rest) = call(&mut inner, request, admission, &waited.config);
+                        this.called.set(called);
+                        *this.rest = rest;
+                        return self.poll(context);
+                    }
+                }
+            }
+            _ => panic!("a finished `ResponseFuture` was polled again"),
+        };
+        Poll::Ready(Ok(refusal.map(ResponseBody::refusal)))
+    }
+}
+
+impl<S, B, R> Future for ResponseFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+{
+    type Output = Result<Response<ResponseBody<R>>, S::Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.as_mut().project();
+        let Some(called) = this.called.as_pin_mut() else { return self.poll_uncalled(context) };
+        called.poll(context).map_ok(|response| {
+            let mut response = response.map(ResponseBody::inner);
+            if let Rest::Settle(settle, admission) = this.rest {
+                admission.settle_by(|| settle(response.status(), response.headers()));
+            }
+            if !matches!(this.fields, Fields::None) {
+                this.fields.write(response.headers_mut());
+            }
+            response
+        })
+    }
+}
+
+impl<S: fmt::Debug> fmt::Debug for RateLimit<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut service = f.debug_struct("RateLimit");
+        service.field("inner", &self.inner).field("rules", &self.config.rules).finish()
+    }
+}
+
+impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

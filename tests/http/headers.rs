@@ -1,0 +1,178 @@
+//! The fields that tell a client where it stands, parsed back with `sfv`.
+
+use std::time::Duration;
+
+use axum::{Router, routing::get};
+use dripgate::http::{Dialect, RateLimitLayer};
+use dripgate::{AddressKey, DirectLimiter, ManualClock};
+
+use crate::support::*;
+
+type Member = (String, Option<i64>, Option<i64>);
+
+/// Each member's name, and its two parameters of these names.
+fn members(reply: &Reply, header: &str, parameters: [&str; 2]) -> Vec<Member> {
+    let list: sfv::List = sfv::Parser::new(&reply.header(header).unwrap()).parse().unwrap();
+    let member = |entry: &sfv::ListEntry| {
+        let sfv::ListEntry::Item(item) = entry else { panic!("an inner list") };
+        assert!(item.params.keys().all(|key| parameters.contains(&key.as_str())));
+        let [first, second] = parameters.map(|name| {
+            let found = item.params.iter().find(|(key, _)| key.as_str() == name);
+            found.map(|(_, value)| value.as_integer().unwrap().into())
+        });
+        (item.bare_item.as_string().unwrap().as_str().to_owned(), first, second)
+    };
+    list.iter().map(member).collect()
+}
+
+fn policies(reply: &Reply) -> Vec<Member> {
+    members(reply, "ratelimit-policy", ["q", "w"])
+}
+
+fn standings(reply: &Reply) -> Vec<Member> {
+    members(reply, "ratelimit", ["r", "t"])
+}
+
+fn member(name: &str, first: i64, second: impl Into<Option<i64>>) -> Member {
+    (name.to_owned(), Some(first), second.into())
+}
+
+#[tokio::test]
+async fn every_response_lists_every_limit() {
+    let clock = ManualClock::new();
+    let daily = DirectLimiter::builder("fixed-window 1000/d".parse().unwrap()).name("daily");
+    let layer = RateLimitLayer::new(limiter("burst", "2/min", &clock))
+        .and(daily.clock(clock.clone()).build().unwrap());
+    let server = Server::behind(layer).await;
+
+    let first = server.get("/").await;
+    assert_eq!((first.status, first.text.as_str()), (200, "hello"));
+    assert_eq!(policies(&first), [member("burst", 2, 60), member("daily", 1000, 86_400)]);
+    assert_eq!(standings(&first), [member("burst", 1, 30), member("daily", 999, 86_400)]);
+    assert_eq!(first.header("retry-after"), None);
+
+    server.get("/").await;
+    let refused = server.get("/").await;
+    assert_eq!(refused.header("retry-after").unwrap(), "30");
+    assert_eq!(policies(&refused), policies(&first));
+    // The daily limit was not charged, and its `t` would be later than `Retry-After`.
+    assert_eq!(standings(&refused), [member("burst", 0, 30), member("daily", 998, None)]);
+    assert_eq!(refused.json()["violated-policies"], serde_json::json!(["burst"]));
+}
+
+#[tokio::test]
+async fn quota_and_window_are_whole_numbers_of_at_most_15_digits() {
+    const LARGEST: i64 = 999_999_999_999_999;
+    for (policy, quota, window) in [
+        ("5/100ms", 50, Some(1)),
+        ("2/1500ms", 4, Some(3)),
+        ("1/300ms", 10, Some(3)),
+        ("1/333333333ns", 3, Some(1)),
+        ("4000000000/s", 4_000_000_000, Some(1)),
+        ("100000000000000000/y", LARGEST, Some(31_536_000)),
+        ("blocked", 0, None),
+    ] {
+        let reply = through(&RateLimitLayer::new(frozen(policy)), anyone()).await;
+        assert_eq!(policies(&reply), [member("default", quota, window)], "{policy}");
+        assert_eq!(standings(&reply).len(), 1, "{policy}");
+    }
+    let unlimited = through(&RateLimitLayer::new(frozen("unlimited")), anyone()).await;
+    assert_eq!((unlimited.status, unlimited.headers.len()), (200, 0));
+}
+
+/// More policies than a thread remembers, and figures that repeat and that do not.
+#[tokio::test]
+async fn the_figures_are_those_of_the_limiter() {
+    let (clock, mut random) = (ManualClock::new(), fastrand::Rng::with_seed(5));
+    let mut cases = Vec::new();
+    for algorithm in ["token-bucket", "gcra", "fixed-window", "sliding-counter", "sliding-log"] {
+        for rate in ["3/s", "3/3s", "3/4s", "200/min", "130/h"] {
+            let policy = format!("{algorithm} {rate}");
+            let layer = RateLimitLayer::new(limiter("default", &policy, &clock));
+            cases.push((layer, limiter::<u8>("twin", &policy, &clock)));
+        }
+    }
+    for _ in 0..400 {
+        let (layer, twin) = &cases[random.usize(..cases.len())];
+        for _ in 0..random.u32(1..80) {
+            clock.advance(Duration::from_millis(random.u64(..3) * random.u64(..200)));
+            let (reply, expected) = (through(layer, anyone()).await, twin.check(&0));
+            let refill = expected.refill_after().as_nanos().div_ceil(1_000_000_000) as i64;
+            assert_eq!(reply.status == 200, expected.is_allowed());
+            assert_eq!(standings(&reply), [member("default", expected.remaining() as i64, refill)]);
+            assert_eq!(policies(&reply)[0].1, Some(twin.policy().count() as i64));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_change_of_policy_shows_at_once() {
+    let limiter = frozen("10/min");
+    let server = Server::behind(RateLimitLayer::new(limiter.clone())).await;
+    assert_eq!(policies(&server.get("/").await), [member("default", 10, 60)]);
+    limiter.set_policy("100/h".parse().unwrap()).unwrap();
+    let reply = server.get("/").await;
+    assert_eq!(policies(&reply), [member("default", 100, 3600)]);
+    assert_eq!(standings(&reply), [member("default", 98, 36)]);
+    assert_eq!(limiter.stats().keys_in_debt, 1);
+    assert_eq!(limiter.peek(&AddressKey::new(ip("127.0.0.1"))).remaining(), 98);
+}
+
+#[tokio::test]
+async fn a_name_stays_text() {
+    for (name, shown) in [
+        (r#"a";q=9, "b\"#, r#"a";q=9, "b\"#),
+        ("x\r\nset-cookie: y\0", "x%0D%0Aset-cookie: y%00"),
+        ("café", "caf%C3%A9"),
+        ("", ""),
+    ] {
+        let server = Server::behind(RateLimitLayer::new(limiter(name, "1/h", &ManualClock::new())));
+        let server = server.await;
+        assert_eq!(policies(&server.get("/").await), [member(shown, 1, 3600)]);
+        let refused = server.get("/").await;
+        assert_eq!(standings(&refused), [member(shown, 0, 3600)]);
+        assert_eq!(refused.json()["violated-policies"], serde_json::json!([shown]));
+        assert_eq!(refused.header("set-cookie"), None);
+    }
+}
+
+fn x_figures(reply: &Reply) -> [String; 3] {
+    ["limit", "remaining", "reset"].map(|it| reply.header(&format!("x-ratelimit-{it}")).unwrap())
+}
+
+#[tokio::test]
+async fn the_x_dialect_describes_the_tightest_limit() {
+    let layer = RateLimitLayer::new(frozen("100/h")).and(frozen::<AddressKey>("1/min burst 2"));
+    let layer = layer.headers(Dialect::XRateLimit);
+    assert_eq!(x_figures(&through(&layer, anyone()).await), ["2", "1", "60"]);
+    assert_eq!(x_figures(&through(&layer, anyone()).await), ["2", "0", "120"]);
+    let refused = through(&layer, anyone()).await;
+    assert_eq!(x_figures(&refused), ["2", "0", "120"]);
+    assert_eq!(refused.header("retry-after").unwrap(), "60");
+    assert_eq!(refused.header("ratelimit"), None);
+}
+
+#[tokio::test]
+async fn without_a_dialect_only_retry_after_is_sent() {
+    let layer = RateLimitLayer::new(frozen("1/min")).headers(Dialect::None);
+    assert!(through(&layer, anyone()).await.headers.is_empty());
+    let refused = through(&layer, anyone()).await;
+    assert_eq!(refused.headers.keys().collect::<Vec<_>>(), ["content-type", "retry-after"]);
+}
+
+#[tokio::test]
+async fn stacked_layers_add_to_each_other() {
+    let stacked = async |dialect, [inner, outer]: [&str; 2]| {
+        let layer = |policy| {
+            RateLimitLayer::new(limiter(policy, policy, &ManualClock::new())).headers(dialect)
+        };
+        let app =
+            Router::new().route("/", get(async || "")).layer(layer(inner)).layer(layer(outer));
+        Server::of(app).await.get("/").await
+    };
+    let reply = stacked(Dialect::Ietf, ["2/s", "9/s"]).await;
+    assert_eq!(standings(&reply), [member("2/s", 1, 1), member("9/s", 8, 1)]);
+    for order in [["2/s", "9/s"], ["9/s", "2/s"]] {
+        assert_eq!(x_figures(&stacked(Dialect::XRateLimit, order).await), ["2", "1", "1"]);
+    }
+}

@@ -1,0 +1,184 @@
+//! Whom a request is charged to, and how much.
+
+use axum::body::Body;
+use dripgate::http::{RateLimitLayer, Rule, WhenNoKey};
+use dripgate::{AddressKey, DirectLimiter, ManualClock, Policy, TieredLimiter, Tiers};
+use http::{HeaderName, Request};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tower::{ServiceBuilder, service_fn};
+
+use crate::support::*;
+
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+
+async fn statuses<const N: usize>(
+    layer: &RateLimitLayer,
+    requests: [Request<Body>; N],
+) -> Vec<u16> {
+    let mut statuses = Vec::new();
+    for request in requests {
+        statuses.push(through(layer, request).await.status);
+    }
+    statuses
+}
+
+fn keyed(key: &str) -> Request<Body> {
+    from("192.0.2.1", &[("x-api-key", key.as_bytes())])
+}
+
+fn tiered() -> TieredLimiter<str> {
+    let mut tiers = Tiers::new("free", "1/h".parse::<Policy>().unwrap());
+    tiers.set_tier("paid", "3/h".parse::<Policy>().unwrap()).assign("alice", "paid");
+    tiers.assign_policy("192.0.2.1", Policy::unlimited());
+    TieredLimiter::builder(tiers).clock(ManualClock::new()).build().unwrap()
+}
+
+#[tokio::test]
+async fn ipv6_is_grouped_and_mapped_addresses_are_unmapped() {
+    let peers = |peers: [&str; 3]| peers.map(|peer| from(peer, &[]));
+    let layer = RateLimitLayer::new(frozen("1/h"));
+    let ipv6 = ["2001:db8::1", "2001:db8::ffff:2", "2001:db8:0:1::1"];
+    assert_eq!(statuses(&layer, peers(ipv6)).await, [200, 429, 200]);
+    let mapped = ["::ffff:192.0.2.1", "192.0.2.1", "::ffff:192.0.2.2"];
+    assert_eq!(statuses(&layer, peers(mapped)).await, [200, 429, 200]);
+    let wide = RateLimitLayer::new(frozen("1/h")).ipv6_prefix(56);
+    assert_eq!(statuses(&wide, peers(ipv6)).await, [200, 429, 429]);
+}
+
+#[tokio::test]
+async fn a_header_is_the_key_that_the_application_knows() {
+    let limiter = frozen::<str>("1/h");
+    let layer = RateLimitLayer::new(Rule::by_header(limiter.clone(), API_KEY));
+    assert_eq!(statuses(&layer, ["a", "a", "é"].map(keyed)).await, [200, 429, 200]);
+    limiter.reset("a");
+    assert_eq!(statuses(&layer, ["a", "é"].map(keyed)).await, [200, 429]);
+}
+
+#[tokio::test]
+async fn an_unusable_header_is_no_key() {
+    let layer = RateLimitLayer::new(Rule::by_header(frozen("1/h"), API_KEY));
+    assert_eq!(through(&layer, anyone()).await.status, 200);
+    let unusable = [
+        keyed(""),
+        keyed(&"k".repeat(8 * 1024 + 1)),
+        from("192.0.2.1", &[("x-api-key", b"\xff")]),
+        from("192.0.2.1", &[("x-api-key", b"a"), ("x-api-key", b"b")]),
+    ];
+    assert_eq!(statuses(&layer, unusable).await, [429; 4]);
+}
+
+#[tokio::test]
+async fn a_request_without_a_key_follows_the_chosen_rule() {
+    for (when_no_key, expected) in [
+        (WhenNoKey::ByAddress, [200, 429, 200]),
+        (WhenNoKey::Share, [200, 429, 429]),
+        (WhenNoKey::Refuse, [400, 400, 400]),
+        (WhenNoKey::Skip, [200, 200, 200]),
+    ] {
+        let rule = || Rule::by_header(frozen("1/h"), API_KEY).when_no_key(when_no_key);
+        let among_others = RateLimitLayer::new(frozen("9/h")).and(rule());
+        for layer in [RateLimitLayer::new(rule()), among_others] {
+            let requests = ["192.0.2.1", "192.0.2.1", "192.0.2.2"].map(|peer| from(peer, &[]));
+            assert_eq!(statuses(&layer, requests).await, expected, "{when_no_key:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_spells_an_address_is_not_that_address() {
+    let layer = RateLimitLayer::new(Rule::by_header(frozen("1/h"), API_KEY));
+    assert_eq!(statuses(&layer, [keyed("192.0.2.1"), anyone()]).await, [200, 200]);
+    // Nor does the address get that key's policy.
+    let layer = RateLimitLayer::new(Rule::by_header(tiered(), API_KEY));
+    assert_eq!(statuses(&layer, [anyone(), anyone()]).await, [200, 429]);
+}
+
+#[tokio::test]
+async fn inventing_keys_gains_nothing() {
+    let rule = Rule::by_header(tiered(), API_KEY).listed_keys_only();
+    // The short path and the general one charge the same budgets.
+    let (alone, general) =
+        (RateLimitLayer::new(rule.clone()), RateLimitLayer::new(rule).with_admission());
+    assert_eq!(statuses(&alone, [keyed("x"), keyed("y"), anyone()]).await, [200, 429, 429]);
+    assert_eq!(statuses(&general, [keyed("z")]).await, [429]);
+    for (layer, standing) in [(alone, r#""paid";r=2;t=1200"#), (general, r#""paid";r=1;t=1200"#)] {
+        assert_eq!(through(&layer, keyed("alice")).await.header("ratelimit").unwrap(), standing);
+    }
+}
+
+#[tokio::test]
+async fn the_application_may_choose_the_tier() {
+    #[derive(Clone)]
+    struct Plan(String);
+    let rule = Rule::by_header(tiered(), API_KEY)
+        .in_tier(|request| request.extensions().get::<Plan>().map(|plan| plan.0.as_str()));
+    let mut request = keyed("bob");
+    request.extensions_mut().insert(Plan("paid".into()));
+    let reply = through(&RateLimitLayer::new(rule), request).await;
+    assert_eq!(reply.header("ratelimit-policy").unwrap(), r#""paid";q=3;w=3600"#);
+}
+
+#[tokio::test]
+async fn a_closure_makes_any_key() {
+    let limiter = frozen::<(AddressKey, usize)>("1/h");
+    let rule = Rule::by_key(limiter, |it| Some((it.address_key()?, it.headers().len())));
+    let requests = [anyone(), anyone(), keyed("a"), from("192.0.2.2", &[])];
+    assert_eq!(statuses(&RateLimitLayer::new(rule), requests).await, [200, 429, 200, 200]);
+
+    let by_path = Rule::by_key_ref(frozen::<str>("1/h"), |request| Some(request.uri().path()));
+    let requests = ["/a", "/a?again", "/b"].map(|path| request(path, &[]));
+    assert_eq!(statuses(&RateLimitLayer::new(by_path), requests).await, [200, 429, 200]);
+}
+
+#[tokio::test]
+async fn costs_and_exemptions() {
+    let layer = RateLimitLayer::new(frozen("10/h"))
+        .cost(|request| request.uri().path()[1..].parse().unwrap())
+        .exempt(|request| request.uri().path() == "/health")
+        .exempt(|request| request.uri().path() == "/ready");
+    let server = Server::behind(layer).await;
+    for (path, status) in [("/7", 200), ("/4", 429), ("/3", 200), ("/1", 429), ("/0", 200)] {
+        assert_eq!(server.get(path).await.status, status, "{path}");
+    }
+    for path in ["/health", "/ready"] {
+        let reply = server.get(path).await;
+        assert_eq!((reply.status, reply.header("ratelimit")), (200, None));
+    }
+}
+
+#[tokio::test]
+async fn a_direct_limiter_needs_no_address() {
+    let global = DirectLimiter::builder("4/h".parse().unwrap()).clock(ManualClock::new());
+    let layer = RateLimitLayer::new(Rule::from(global.build().unwrap()).fixed_cost(2));
+    assert_eq!(statuses(&layer, [(); 3].map(|()| request("/", &[]))).await, [200, 200, 429]);
+}
+
+#[tokio::test]
+async fn many_limits_are_charged_all_or_nothing() {
+    let limiters = ["9/h", "8/h", "7/h", "6/h", "5/h", "1/h"].map(frozen::<AddressKey>);
+    let first = RateLimitLayer::new(limiters[0].clone());
+    let layer = limiters[1..].iter().cloned().fold(first, RateLimitLayer::and);
+    assert_eq!(statuses(&layer, [anyone(), anyone(), anyone()]).await, [200, 429, 429]);
+    let remaining = limiters.map(|limiter| limiter.peek(&ip("192.0.2.1").into()).remaining());
+    assert_eq!(remaining, [8, 7, 6, 5, 4, 0]);
+}
+
+#[tokio::test]
+async fn plain_hyper_supplies_the_peer_in_its_own_way() {
+    #[derive(Clone)]
+    struct Peer(std::net::SocketAddr);
+    let layer = RateLimitLayer::new(frozen("1/h"))
+        .peer_address(|extensions| extensions.get::<Peer>().map(|peer| peer.0.ip()));
+    let (listener, server) = listen().await;
+    tokio::spawn(async move {
+        while let Ok((stream, peer)) = listener.accept().await {
+            let stack =
+                ServiceBuilder::new().layer(axum::Extension(Peer(peer))).layer(layer.clone());
+            let service = TowerToHyperService::new(stack.service(service_fn(hello)));
+            let http = hyper::server::conn::http1::Builder::new();
+            tokio::spawn(http.serve_connection(TokioIo::new(stream), service));
+        }
+    });
+    assert_eq!([server.get("/").await.status, server.get("/").await.status], [200, 429]);
+}

@@ -1,0 +1,142 @@
+//! What a refused client is told.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::{Router, routing::get};
+use dripgate::http::{RateLimitLayer, Rule, WhenNoKey};
+use dripgate::{Limiter, ManualClock, WhenFull};
+use http::header::AUTHORIZATION;
+use http::{Response, StatusCode};
+
+use crate::support::*;
+
+const PROBLEM_TYPES: &str = "https://iana.org/assignments/http-problem-types";
+
+#[tokio::test]
+async fn retry_after_is_rounded_up_and_no_further() {
+    const YEAR: u64 = 365 * 86_400;
+    for offset in [0, 1, 86_400, YEAR, 5 * YEAR + 7, 10 * YEAR].map(Duration::from_secs) {
+        for offset in [offset, offset + Duration::from_nanos(123_456_789)] {
+            let clock = ManualClock::new();
+            let layer = RateLimitLayer::new(limiter("default", "gcra 2/3s burst 1", &clock));
+            let server = Server::behind(layer).await;
+            clock.set(offset);
+            assert_eq!(server.get("/").await.status, 200);
+            for (millis, seconds) in [(100, "2"), (500, "1"), (1200, "1")] {
+                clock.set(offset + Duration::from_millis(millis));
+                let reply = server.get("/").await;
+                assert_eq!(reply.status, 429);
+                assert_eq!(reply.header("retry-after").unwrap(), seconds, "{offset:?} {millis}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_obeys_retry_after_is_admitted() {
+    let mut random = fastrand::Rng::with_seed(7);
+    for algorithm in ["token-bucket", "gcra", "fixed-window", "sliding-counter", "sliding-log"] {
+        let clock = ManualClock::new();
+        let layer = RateLimitLayer::new(limiter("short", &format!("{algorithm} 3/7s"), &clock))
+            .and(Rule::by_address(limiter("long", &format!("{algorithm} 11/min"), &clock)));
+        let server = Server::behind(layer).await;
+        let mut refusals = 0;
+        while refusals < 20 {
+            clock.advance(Duration::from_millis(random.u64(..700)));
+            let Some(wait) = server.get("/").await.header("retry-after") else { continue };
+            clock.advance(Duration::from_secs(wait.parse::<u64>().unwrap() - 1));
+            assert_eq!(server.get("/").await.status, 429, "{algorithm}, a second early");
+            clock.advance(Duration::from_secs(1));
+            assert_eq!(server.get("/").await.status, 200, "{algorithm}");
+            refusals += 1;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_is_a_problem_document() {
+    let server = Server::behind(RateLimitLayer::new(frozen("1/min"))).await;
+    server.get("/").await;
+    let refused = server.get("/").await;
+    let expected = serde_json::json!({
+        "type": format!("{PROBLEM_TYPES}#quota-exceeded"),
+        "title": "Too Many Requests",
+        "status": 429,
+        "detail": "over the rate limit",
+        "violated-policies": ["default"],
+    });
+    assert_eq!((refused.status, refused.json()), (429, expected));
+    assert_eq!(refused.header("content-length").unwrap(), refused.text.len().to_string());
+}
+
+#[tokio::test]
+async fn retry_after_is_left_out_when_waiting_cannot_help() {
+    for (policy, detail) in [("5/s", "costs more"), ("blocked", "blocked")] {
+        let refused = through(&RateLimitLayer::new(frozen(policy)).cost(|_| 6), anyone()).await;
+        assert_eq!((refused.status, refused.header("retry-after")), (429, None));
+        assert!(refused.json()["detail"].as_str().unwrap().contains(detail));
+    }
+}
+
+#[tokio::test]
+async fn a_full_table_is_a_503() {
+    let limiter = Limiter::builder("1/h".parse().unwrap()).clock(ManualClock::new()).max_keys(1);
+    let layer = RateLimitLayer::new(limiter.when_full(WhenFull::Refuse).build().unwrap());
+    for client in 0..=255 {
+        let reply = through(&layer, from(&format!("192.0.2.{client}"), &[])).await;
+        if reply.status != 200 {
+            assert_eq!((reply.status, reply.header("retry-after")), (503, None));
+            assert_eq!(reply.json()["type"], format!("{PROBLEM_TYPES}#temporary-reduced-capacity"));
+            return;
+        }
+    }
+    panic!("the table never filled");
+}
+
+#[tokio::test]
+async fn a_server_without_peer_addresses_is_told_so() {
+    let by_header = Rule::by_header(frozen("9/s"), AUTHORIZATION);
+    let strict = Rule::by_address(frozen("9/s")).when_no_key(WhenNoKey::Refuse);
+    for rule in [Rule::by_address(frozen("9/s")), by_header, strict] {
+        let app = Router::new().route("/", get(async || "hello")).layer(RateLimitLayer::new(rule));
+        let (listener, server) = listen().await;
+        tokio::spawn(axum::serve(listener, app).into_future());
+        let reply = server.get("/").await;
+        assert_eq!(reply.status, 500);
+        let detail = reply.json()["detail"].to_string();
+        assert!(detail.contains("into_make_service_with_connect_info"), "{detail}");
+    }
+}
+
+#[tokio::test]
+async fn a_replaced_response_keeps_the_headers() {
+    let layer = RateLimitLayer::new(frozen("1/min")).respond_with(|request, refusal| {
+        let mut response = Response::new(format!("{}: {refusal}", request.uri()));
+        *response.status_mut() = StatusCode::FORBIDDEN;
+        response
+    });
+    let server = Server::behind(layer).await;
+    server.get("/").await;
+    let refused = server.get("/page").await;
+    assert_eq!((refused.status, refused.text.as_str()), (403, "/page: over the rate limit"));
+    assert_eq!(refused.header("retry-after").unwrap(), "60");
+    assert_eq!(refused.header("ratelimit").unwrap(), r#""default";r=0;t=60"#);
+}
+
+#[tokio::test]
+async fn a_dry_run_reports_and_refuses_nothing() {
+    let reports = Arc::new(Mutex::new(Vec::new()));
+    let log = reports.clone();
+    let layer = RateLimitLayer::new(frozen("1/min")).dry_run(true).on_refusal(move |_, refusal| {
+        let names: String = refusal.refused_by().collect();
+        log.lock().unwrap().push((refusal.status().as_u16(), names));
+    });
+    for _ in 0..2 {
+        let reply = through(&layer, anyone()).await;
+        assert_eq!((reply.status, reply.header("retry-after")), (200, None));
+        assert_eq!(reply.header("ratelimit").unwrap(), r#""default";r=0;t=60"#);
+    }
+    assert_eq!(through(&layer, request("/", &[])).await.status, 200);
+    assert_eq!(*reports.lock().unwrap(), [(429, "default".into()), (500, String::new())]);
+}

@@ -1,0 +1,112 @@
+//! The tower layer over Redis limiters. Two services stand for two instances.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use dripgate::fleet::{RedisLimiter, RedisTieredLimiter, WhenAway};
+use dripgate::http::{RateLimitLayer, Rule};
+use dripgate::{AddressKey, ManualClock, Tiers};
+use http::{HeaderName, Request, Response, StatusCode};
+use tower::{Layer, ServiceExt, service_fn};
+
+use crate::{Server, limiter, policy, store, store_on};
+
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+const CLIENT: &str = "192.0.2.1";
+
+/// The status and the `RateLimit` field. The service answers 401 to the path `/wrong`.
+async fn get(layer: &RateLimitLayer, path: &str, key: Option<&str>) -> (u16, String) {
+    let service = service_fn(async |request: Request<()>| {
+        let status = if request.uri() == "/wrong" { 401 } else { 200 };
+        Ok::<_, Infallible>(Response::builder().status(status).body(String::new()).unwrap())
+    });
+    let mut request = Request::get(path).body(()).unwrap();
+    request.headers_mut().extend(key.map(|key| (API_KEY, key.parse().unwrap())));
+    let layer = layer.clone().peer_address(|_| CLIENT.parse().ok());
+    let response = layer.layer(service).oneshot(request).await.unwrap();
+    let field = response.headers().get("ratelimit").map(|field| field.to_str().unwrap().into());
+    (response.status().as_u16(), field.unwrap_or_default())
+}
+
+#[tokio::test]
+async fn two_instances_share_a_limit_by_address_and_a_global_one() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = store_on(&server, &clock).await;
+    let global = RedisLimiter::<()>::new(&store, "global", policy("10/min")).unwrap();
+    let [one, two] = [(); 2].map(|()| {
+        let clients = RedisLimiter::<AddressKey>::new(&store, "client", policy("2/min")).unwrap();
+        RateLimitLayer::new(global.clone()).and(clients)
+    });
+    assert_eq!(get(&one, "/", None).await, (200, r#""global";r=9;t=6, "client";r=1;t=30"#.into()));
+    assert_eq!(get(&two, "/", None).await.0, 200);
+    assert_eq!(get(&one, "/", None).await, (429, r#""client";r=0;t=30"#.into()));
+    assert_eq!(global.peek(&()).await.remaining(), 8);
+}
+
+#[tokio::test]
+async fn tiers_apply_and_no_key_shares_an_addresss_budget() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = store_on(&server, &clock).await;
+    let mut tiers = Tiers::new("free", policy("1/min"));
+    tiers.set_tier_policy("paid", policy("3/min")).assign("alice", "paid");
+    let limiter = RedisTieredLimiter::<str>::new(&store, "api", tiers).unwrap();
+    let rule = Rule::by_header(limiter.clone(), API_KEY);
+    let listed = RateLimitLayer::new(rule.clone().listed_keys_only());
+    for status in [200, 200, 200, 429] {
+        assert_eq!(get(&listed, "/", Some("alice")).await.0, status);
+    }
+    assert_eq!(get(&listed, "/", Some("invented")).await.0, 200);
+    assert_eq!(get(&listed, "/", Some("another")).await.0, 429);
+    assert!(limiter.check(CLIENT).await.is_allowed());
+
+    let chosen = RateLimitLayer::new(rule.in_tier(|_| Some("paid")));
+    assert!(get(&chosen, "/", Some("bob")).await.1.contains("r=2"));
+}
+
+#[tokio::test]
+async fn only_failures_count_whether_central_or_leased() {
+    let server = Server::start();
+    let store = store(&server).await;
+    let builder = |name| RedisLimiter::<str>::builder(&store, name, policy("sliding-log 2/h"));
+    for builder in [builder("central"), builder("leased").leased(2)] {
+        let layer = RateLimitLayer::new(Rule::by_header(builder.build().unwrap(), API_KEY))
+            .count_only(|status| status == StatusCode::UNAUTHORIZED);
+        let calls = [("/", 200), ("/wrong", 401), ("/", 200), ("/wrong", 401), ("/", 429)];
+        for (path, status) in calls {
+            assert_eq!(get(&layer, path, Some("alice")).await.0, status);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_the_queue_gives_its_turn_back() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let queue = limiter(&store_on(&server, &clock).await, "api", "leaky-bucket 1/h queue 5");
+    let layer = RateLimitLayer::new(Rule::by_header(queue.clone(), API_KEY));
+    assert_eq!(get(&layer, "/", Some("alice")).await.0, 200);
+    let is_queued = async {
+        crate::eventually("it is queued", async || queue.peek("alice").await.remaining() == 3)
+            .await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    };
+    tokio::select! {
+        _ = get(&layer, "/", Some("alice")) => panic!("it did not wait for its turn"),
+        () = is_queued => {}
+    }
+    assert_eq!(queue.peek("alice").await.remaining(), 4);
+}
+
+#[tokio::test]
+async fn a_server_that_is_away_means_the_local_share_or_a_503() {
+    let mut server = Server::start();
+    let store = store(&server).await;
+    server.kill();
+    for (when_away, statuses) in [(WhenAway::LocalShare, [200, 429]), (WhenAway::Refuse, [503; 2])]
+    {
+        let builder = RedisLimiter::<AddressKey>::builder(&store, "api", policy("4/h"));
+        let layer = RateLimitLayer::new(builder.instances(4).when_away(when_away).build().unwrap());
+        for status in statuses {
+            assert_eq!(get(&layer, "/", None).await.0, status);
+        }
+    }
+}

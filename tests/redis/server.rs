@@ -1,0 +1,140 @@
+//! A server of the caller's own, on a free loopback port, that ends when it is dropped.
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use redis::{FromRedisValue, ToRedisArgs};
+
+pub struct Server {
+    pub port: u16,
+    process: Child,
+    directory: PathBuf,
+    options: Vec<String>,
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+fn spawn(port: u16, directory: &Path, options: &[String]) -> Child {
+    let spawn = |program| {
+        Command::new(program)
+            .args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""])
+            .args(["--logfile", "log", "--unixsocket", "socket"])
+            .args(options)
+            .current_dir(directory)
+            .stdout(Stdio::null())
+            .spawn()
+    };
+    spawn("redis-server").or_else(|_| spawn("valkey-server")).expect(
+        "neither redis-server nor valkey-server is on PATH; install one, as with \
+         `sudo apt-get install redis-server` or `brew install valkey`",
+    )
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Self::start_with(Vec::new)
+    }
+
+    /// `options` is asked again if a port turns out to be taken.
+    pub fn start_with(options: impl Fn() -> Vec<String>) -> Self {
+        let mut log = String::new();
+        for _ in 0..5 {
+            let (port, options) = (free_port(), options());
+            let name = format!("dripgate-{}-{port}", std::process::id());
+            let directory = std::env::temp_dir().join(name);
+            std::fs::create_dir_all(&directory).unwrap();
+            let process = spawn(port, &directory, &options);
+            let mut server = Self { port, process, directory, options };
+            if server.comes_up() {
+                return server;
+            }
+            log = std::fs::read_to_string(server.directory.join("log")).unwrap_or_default();
+        }
+        panic!("the server did not start:\n{log}");
+    }
+
+    /// Asks over the server's own socket file, which no other process can be listening on.
+    fn comes_up(&mut self) -> bool {
+        let started = Instant::now();
+        while self.process.try_wait().unwrap().is_none() && started.elapsed().as_secs() < 30 {
+            if self.try_command::<String>(&["PING"]).is_ok() {
+                return true;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        false
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn socket_url(&self) -> String {
+        format!("unix://{}", self.directory.join("socket").display())
+    }
+
+    fn try_command<T: FromRedisValue>(&self, words: &[impl ToRedisArgs]) -> redis::RedisResult<T> {
+        let mut connection = redis::Client::open(self.socket_url())?.get_connection()?;
+        redis::Cmd::new().arg(words).query(&mut connection)
+    }
+
+    pub fn command<T: FromRedisValue>(&self, words: &[impl ToRedisArgs]) -> T {
+        self.try_command(words).unwrap()
+    }
+
+    /// Runs a command whose words hold no spaces.
+    pub fn run(&self, line: &str) {
+        self.command::<()>(&line.split(' ').collect::<Vec<_>>());
+    }
+
+    /// The names of the limiters' keys, in order.
+    pub fn keys(&self) -> Vec<String> {
+        let mut keys: Vec<String> = self.command(&["KEYS", "*"]);
+        keys.retain(|key| !key.ends_with("}:probe"));
+        keys.sort();
+        keys
+    }
+
+    /// How often `command` has run, in scripts too.
+    pub fn calls_of(&self, command: &str) -> u64 {
+        let stats: String = self.command(&["INFO", "commandstats"]);
+        let rest = stats.split_once(&format!("cmdstat_{command}:calls="));
+        rest.map_or(0, |(_, rest)| rest.split(',').next().unwrap().parse().unwrap())
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+
+    /// Starts again on the same port, with no data.
+    pub fn restart(&mut self) {
+        self.kill();
+        self.process = spawn(self.port, &self.directory, &self.options);
+        assert!(self.comes_up(), "the server did not restart");
+    }
+
+    pub fn freeze(&self) {
+        self.signal("STOP");
+    }
+
+    pub fn thaw(&self) {
+        self.signal("CONT");
+    }
+
+    fn signal(&self, name: &str) {
+        let line = format!("kill -{name} {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &line]).status().unwrap().success());
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = std::fs::remove_dir_all(&self.directory);
+    }
+}
