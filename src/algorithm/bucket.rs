@@ -219,12 +219,12 @@ impl Bucket {
         self.turn_from(self.locate(minted_before, place, place.start), cost)
     }
 
-    /// The state after a refund.
+    /// The state after a refund, and the tokens that came off it, rounded up.
     ///
     /// Only the part of the charge that has not refilled yet can come back, since a bucket without
     /// the charge would have overflowed by the rest. Refill reaches a charge once the debt ahead
     /// of it is paid, and other refunds may have shortened that debt.
-    pub(crate) fn refunded(&self, minted_before: u128, refund: &Refund) -> u64 {
+    pub(crate) fn refunded(&self, minted_before: u128, refund: &Refund) -> (u64, u64) {
         let locate = |position| self.locate(minted_before, &refund.place, position);
         let (called, start) = (locate(refund.place.called), locate(refund.place.start));
         let charged = self.units(refund.charged);
@@ -235,6 +235,7 @@ impl Bucket {
             false => 0,
         };
         let units = unrefilled.min(self.units(refund.returned) - behind);
-        self.full_at - units.clamp(0, self.debt().into()) as u64
+        let units = units.clamp(0, self.debt().into()) as u64;
+        (self.full_at - units, units.div_ceil(self.rule.unit.max(1)))
     }
 }

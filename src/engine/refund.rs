@@ -32,20 +32,14 @@ impl Engine {
         if tokens == 0 {
             return;
         }
-        let backoff = Backoff::new();
-        let refund = || {
-            while self.try_refund(stub, tokens, matches!(what, Return::Turn)).is_none() {
-                backoff.spin();
-            }
-        };
-        match self.ledger(stub.hash).filter(|_| self.policy().algorithm().is_bucket()) {
-            Some(ledger) => ledger.record(tokens, refund),
-            None => refund(),
+        let (backoff, mut stub) = (Backoff::new(), *stub);
+        while self.try_refund(&mut stub, tokens, matches!(what, Return::Turn)).is_none() {
+            backoff.spin();
         }
     }
 
     /// `None` if it lost a race.
-    fn try_refund(&self, stub: &Stub, tokens: u64, keeps_later_turns: bool) -> Option<()> {
+    fn try_refund(&self, stub: &mut Stub, tokens: u64, keeps_later_turns: bool) -> Option<()> {
         let view = self.terms.current(&self.clock);
         let rule = &view.terms.rule;
         if view.terms.era != stub.era || rule.algorithm.stores_nothing() {
@@ -58,22 +52,22 @@ impl Engine {
         let Some(entry) = self.revisit(stub) else { return Some(()) };
         let now = self.time_under(&view, None)?;
         let state = view.open(entry.payload());
-        let refunded = if rule.algorithm.is_bucket() {
-            // The ledger already counts this refund.
-            let returned =
-                self.ledger(stub.hash).map_or(0, |ledger| ledger.since(stub.ledger_mark));
-            let refund = Refund {
-                place: stub.place,
-                charged: stub.cost,
-                returned: tokens,
-                returned_by_others: returned.wrapping_sub(tokens),
-                keeps_later_turns,
-            };
-            Bucket::new(rule, state, now).refunded(view.terms.minted_before, &refund)
-        } else {
-            rule.refund_window(state, now, stub.window, tokens)
+        let store = |refunded: u64| entry.replace(refunded ^ view.version.seal()).then_some(());
+        let Some(ledger) = self.ledger(stub.hash).filter(|_| rule.algorithm.is_bucket()) else {
+            return store(rule.refund_window(state, now, stub.window, tokens));
         };
-        entry.replace(refunded ^ view.version.seal()).then_some(())
+        let refund = Refund {
+            place: stub.place,
+            charged: stub.cost,
+            returned: tokens,
+            returned_by_others: ledger.since(stub.ledger_mark),
+            keeps_later_turns,
+        };
+        let (refunded, taken_off) =
+            Bucket::new(rule, state, now).refunded(view.terms.minted_before, &refund);
+        // If this attempt fails, the next must not take it for another refund.
+        stub.ledger_mark = stub.ledger_mark.wrapping_add(taken_off);
+        ledger.record(taken_off, || store(refunded))
     }
 
     fn revisit(&self, stub: &Stub) -> Option<Entry<'_>> {

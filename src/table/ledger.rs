@@ -27,12 +27,13 @@ impl Ledger {
         self.begun.load(Ordering::Relaxed).wrapping_sub(mark)
     }
 
-    /// Runs a refund of at most `tokens`.
-    pub(crate) fn record(&self, tokens: u64, refund: impl FnOnce()) {
+    /// Runs one attempt at a refund of at most `tokens`.
+    pub(crate) fn record<R>(&self, tokens: u64, attempt: impl FnOnce() -> R) -> R {
         // Relaxed: see `since`.
         self.begun.fetch_add(tokens, Ordering::Relaxed);
-        refund();
+        let result = attempt();
         // Release: see `mark`.
         self.finished.fetch_add(tokens, Ordering::Release);
+        result
     }
 }
