@@ -34,6 +34,8 @@ pub use limiter::{
     Builder, DirectLimiter, Lease, Limit, Limiter, Receipt, Verdict, acquire_all, check_all,
 };
 pub use policy::{Algorithm, Policy};
+#[cfg(dripgate_loom)]
+pub use sync::model::hide_stale_values;
 pub use table::WhenFull;
 #[cfg(feature = "tiers")]
 pub use tiers::{InTier, Tier, TieredBuilder, TieredLimiter, Tiers};

@@ -89,8 +89,13 @@ impl<const N: usize> Cells<N> {
         std::array::from_fn(|index| self.0[index].load(Ordering::Relaxed))
     }
 
+    /// Skips unchanged words, each of which would double the executions of a loom model.
     fn store(&self, words: [u64; N]) {
-        self.0.iter().zip(words).for_each(|(cell, word)| cell.store(word, Ordering::Relaxed));
+        for (cell, word) in self.0.iter().zip(words) {
+            if cell.load(Ordering::Relaxed) != word {
+                cell.store(word, Ordering::Relaxed);
+            }
+        }
     }
 }
 
@@ -235,12 +240,8 @@ impl LiveTerms {
     /// The terms of `version`, if it is steady and has not passed.
     #[inline(always)]
     pub(super) fn steady(&self, version: Version) -> Option<View> {
-        let terms = self.steady.load();
-        (version.is_steady() && self.still(version)).then_some(View {
-            version,
-            terms,
-            carried: None,
-        })
+        let terms = version.is_steady().then(|| self.steady.load())?;
+        self.still(version).then_some(View { version, terms, carried: None })
     }
 
     /// The terms in force. It repeats only when a change has moved on meanwhile.

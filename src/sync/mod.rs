@@ -2,6 +2,8 @@
 
 #[allow(unsafe_code)]
 pub(crate) mod hint;
+#[cfg(dripgate_loom)]
+pub(crate) mod model;
 #[cfg(all(test, not(dripgate_loom)))]
 pub(crate) mod pause;
 mod wakers;
@@ -11,10 +13,9 @@ pub(crate) use std::sync::atomic::Ordering;
 use std::sync::{LockResult, PoisonError};
 
 #[cfg(dripgate_loom)]
-pub(crate) use loom::sync::{
-    Mutex, MutexGuard,
-    atomic::{AtomicU64, fence},
-};
+pub(crate) use loom::sync::{Mutex, MutexGuard, atomic::fence};
+#[cfg(dripgate_loom)]
+pub(crate) use model::AtomicU64;
 #[cfg(all(test, not(dripgate_loom)))]
 pub(crate) use pause::AtomicU64;
 #[cfg(not(any(test, dripgate_loom)))]
