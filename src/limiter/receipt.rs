@@ -134,8 +134,11 @@ impl Receipt {
     pub fn cancel(self) {
         // Where the call had no turn to wait for, nothing can be queued behind it.
         let has_turn = !self.delay().is_zero();
-        let what = if has_turn { Return::Turn } else { Return::Tokens(u64::MAX) };
-        self.charges().for_each(|charge| charge.engine.refund(&charge.stub, what));
+        for Charge { engine, stub, .. } in self.charges() {
+            // Among several limits, only a leaky bucket gives turns.
+            let is_queued = has_turn && (self.rest.is_empty() || engine.may_queue());
+            engine.refund(stub, if is_queued { Return::Turn } else { Return::Tokens(u64::MAX) });
+        }
     }
 
     /// Waits for a reserved turn. Dropping the wait before then [cancels](Self::cancel) it.
