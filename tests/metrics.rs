@@ -84,6 +84,24 @@ mod layer {
         assert_eq!(requests(&text, &format!(r#"{labels},reason="no_peer_address""#)), 1);
     }
 
+    #[tokio::test]
+    async fn a_request_refused_while_waiting_counts_for_the_limit_that_refused() {
+        let queue = limiter("queue", "leaky-bucket 1/h queue 5");
+        let layer =
+            RateLimitLayer::new(limiter("quota", "9/h")).and(Rule::by_address(queue.clone()));
+        send(&layer, peer());
+        let request = Request::builder().extension(peer().unwrap()).body(()).unwrap();
+        let inner = service_fn(async |_| Ok::<_, Infallible>(Response::new(())));
+        let waiting = layer.layer(inner).call(request);
+        queue.replace_policy(dripgate::Policy::blocked()).unwrap();
+        assert_eq!(waiting.await.unwrap().status(), 429);
+        let text = scrape(&PrometheusBuilder::new().build_recorder(), || layer.publish_metrics());
+        let blocked = ["quota", "queue"].map(|name| {
+            requests(&text, &format!(r#"limiter="{name}",dry_run="false",reason="blocked""#))
+        });
+        assert_eq!(blocked, [0, 1]);
+    }
+
     #[test]
     fn a_refusal_counts_for_the_limit_that_refused() {
         let tight = Rule::by_address(limiter("tight", "2/h"));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::header::{Entry, HeaderMap, HeaderName, HeaderValue};
+use http::header::{Entry, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 
 use super::backend::Standing;
 use super::ietf;
@@ -37,18 +37,12 @@ pub(super) enum Fields {
 }
 
 impl Fields {
-    /// `retry_after` is the response's `Retry-After`, if it has one.
     #[inline(always)]
-    pub(super) fn fill(
-        &mut self,
-        dialect: Dialect,
-        standings: &[Standing<'_>],
-        retry_after: Option<u64>,
-    ) {
+    pub(super) fn fill(&mut self, dialect: Dialect, standings: &[Standing<'_>]) {
         let limited = standings.iter().filter(|it| it.policy.algorithm() != Algorithm::Unlimited);
         match dialect {
             Dialect::None => {}
-            Dialect::Ietf => ietf::with_values(limited, retry_after, |policy, standing| {
+            Dialect::Ietf => ietf::with_values(limited, |policy, standing| {
                 *self = Self::Ietf { policy, standing };
             }),
             Dialect::XRateLimit => *self = Self::x_rate_limit(limited).unwrap_or(Self::None),
@@ -60,6 +54,21 @@ impl Fields {
         let (_, remaining, tightest) = ranked.min_by_key(|(allowed, left, _)| (*allowed, *left))?;
         let reset = whole_seconds(tightest.decision.reset_after());
         Some(Self::XRateLimit { limit: tightest.policy.burst(), remaining, reset })
+    }
+
+    /// Keeps the fields from naming a later time than a `Retry-After` of this many seconds.
+    pub(super) fn defer_to(&mut self, retry_after: u64) {
+        if let Self::Ietf { standing, .. } = self {
+            ietf::drop_refills_after(retry_after, standing);
+        }
+    }
+
+    /// The same, for one that a handler, an inner layer or a replaced response has written.
+    #[cold]
+    pub(super) fn defer_to_retry_after_in(&mut self, headers: &HeaderMap) {
+        if let Some(retry_after) = headers.get(RETRY_AFTER).and_then(number) {
+            self.defer_to(retry_after);
+        }
     }
 
     /// Adds to what an inner layer has written. A map that is full goes without.
@@ -74,7 +83,9 @@ impl Fields {
             Self::XRateLimit { limit, remaining, reset } => {
                 match headers.try_entry(X_REMAINING) {
                     Ok(Entry::Vacant(entry)) => drop(entry.try_insert(remaining.into())),
-                    Ok(Entry::Occupied(mut inner)) if !is_at_most(inner.get(), remaining) => {
+                    Ok(Entry::Occupied(mut inner))
+                        if number(inner.get()).is_none_or(|left| left > remaining) =>
+                    {
                         inner.insert(remaining.into());
                     }
                     _ => return,
@@ -86,8 +97,8 @@ impl Fields {
     }
 }
 
-fn is_at_most(value: &HeaderValue, most: u64) -> bool {
-    value.to_str().is_ok_and(|text| text.parse().is_ok_and(|number: u64| number <= most))
+fn number(value: &HeaderValue) -> Option<u64> {
+    value.to_str().ok()?.parse().ok()
 }
 
 /// Rounded up, so that a client that waits this long has waited enough.

@@ -23,11 +23,9 @@ thread_local! {
 }
 
 /// Hands `RateLimit-Policy` and `RateLimit` to `take`, unless there are no standings.
-/// `retry_after` is the response's `Retry-After`, if it has one.
 #[inline(always)]
 pub(super) fn with_values<'a>(
     standings: impl Iterator<Item = &'a Standing<'a>> + Clone,
-    retry_after: Option<u64>,
     take: impl FnOnce(HeaderValue, HeaderValue),
 ) {
     // A thread that is shutting down goes without.
@@ -40,7 +38,7 @@ pub(super) fn with_values<'a>(
             recent.insert(0, Template::new(standings.clone())?);
         }
         let template = recent.get_mut(position.unwrap_or(0))?;
-        let standing = template.standing_field(standings, retry_after)?;
+        let standing = template.standing_field(standings)?;
         take(template.policy_field.clone(), standing);
         Some(())
     });
@@ -72,15 +70,13 @@ struct Member {
 
 impl Member {
     #[inline]
-    fn figures(&self, decision: &Decision, retry_after: Option<u64>) -> Figures {
+    fn figures(&self, decision: &Decision) -> Figures {
         let remaining = decision.remaining();
         // For the usual bucket, `t` is known without the exact figure's long division.
         if self.refills_each_second && (1..self.policy.burst()).contains(&remaining) {
             return (remaining, 1);
         }
-        // `t` is optional, and may not be later than `Retry-After`.
-        let refill = whole_seconds(decision.refill_after());
-        (remaining, if retry_after.is_some_and(|retry| refill > retry) { 0 } else { refill })
+        (remaining, whole_seconds(decision.refill_after()))
     }
 }
 
@@ -110,13 +106,12 @@ impl Template {
     fn standing_field<'a>(
         &mut self,
         standings: impl Iterator<Item = &'a Standing<'a>>,
-        retry_after: Option<u64>,
     ) -> Option<HeaderValue> {
         let Self { members, text, repeats, .. } = self;
         let mut figures = members
             .iter()
             .zip(standings)
-            .map(|(member, standing)| (member, member.figures(&standing.decision, retry_after)));
+            .map(|(member, standing)| (member, member.figures(&standing.decision)));
         if members.len() > 1 {
             return spell(text, figures);
         }
@@ -161,6 +156,34 @@ fn spell<'a>(
         }
     }
     HeaderValue::from_bytes(text).ok()
+}
+
+/// Takes each `t` above `retry_after` out of a `RateLimit` value that [`spell`] made. It is
+/// optional, and may not be later than `Retry-After`.
+pub(super) fn drop_refills_after(retry_after: u64, field: &mut HeaderValue) {
+    let text = field.as_bytes();
+    let (mut kept, mut kept_until) = (Vec::new(), 0);
+    let (mut at, mut is_quoted) = (0, false);
+    while let Some(rest @ [_, ..]) = text.get(at..) {
+        match rest {
+            [b'\\', ..] => at += 1,
+            [b'"', ..] => is_quoted = !is_quoted,
+            [b';', b't', b'=', after @ ..] if !is_quoted => {
+                let digits = after.iter().take_while(|byte| byte.is_ascii_digit());
+                let refill = digits.clone().fold(0, |sum, it| sum * 10 + u64::from(it - b'0'));
+                if refill > retry_after {
+                    kept.extend_from_slice(&text[kept_until..at]);
+                    kept_until = at + ";t=".len() + digits.count();
+                }
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+    if kept_until > 0 {
+        kept.extend_from_slice(&text[kept_until..]);
+        *field = HeaderValue::from_bytes(&kept).expect("a part of a valid value is valid");
+    }
 }
 
 #[inline(always)]

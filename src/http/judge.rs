@@ -81,7 +81,7 @@ impl Config {
             return Some(self.conclude(request, decision, &standings, None, fields).into());
         }
         if self.dialect != Dialect::None {
-            fields.fill(self.dialect, &[located.standing(decision)], None);
+            fields.fill(self.dialect, &[located.standing(decision)]);
         }
         Some(Judgement::Pass(None))
     }
@@ -159,7 +159,7 @@ impl Config {
         if !decision.is_allowed() {
             self.refuse(request, &Refusal::by_limit(decision, standings))?;
         }
-        fields.fill(self.dialect, standings, None);
+        fields.fill(self.dialect, standings);
         Ok(self.keeps_receipts().then(|| Admission::new(decision, receipt)))
     }
 
@@ -181,7 +181,7 @@ impl Config {
         if let Some(rule) = self.rules.get(position) {
             rule.tally.count(match cause {
                 Cause::Limit(outcome) => outcome.into(),
-                Cause::NoKey => crate::metrics::Event::NoKey,
+                Cause::NoKey | Cause::MalformedKey => crate::metrics::Event::NoKey,
                 Cause::NoPeer => crate::metrics::Event::NoPeerAddress,
             });
         }
@@ -215,7 +215,7 @@ impl Config {
         if self.is_dry_run {
             return Ok(());
         }
-        let mut response = match (refusal.for_grpc(request.headers()), &self.respond) {
+        let mut response = match (refusal.for_grpc(request), &self.respond) {
             (Some(status), _) => status,
             (None, Some(respond)) => respond(request, refusal),
             (None, None) => refusal.problem(),

@@ -9,6 +9,7 @@ use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_layer::Layer;
 
 use super::head::Addressing;
+use super::refusal::grpc_content_type;
 use super::{Dialect, RateLimit, Refusal, RequestHead, Rule, TrustedProxies};
 
 type OfRequest<T> = dyn Fn(&RequestHead<'_>) -> T + Send + Sync;
@@ -156,19 +157,21 @@ impl RateLimitLayer {
     }
 
     /// Settles a request at no cost unless `counts` holds for its status. This is a form of
-    /// [`settle_by_response`](Self::settle_by_response), and replaces it. It does not suit gRPC,
-    /// where every status is 200.
+    /// [`settle_by_response`](Self::settle_by_response), and replaces it. A gRPC call always
+    /// counts, since its HTTP status is 200 even when it fails.
     ///
     /// A request is charged while it runs, so parallel guesses cannot exceed the limit.
     ///
     /// ```
     /// # use dripgate::{Limiter, WhenFull, http::RateLimitLayer};
     /// let failures = Limiter::builder("5/15min".parse()?).when_full(WhenFull::Refuse).build()?;
-    /// let login = RateLimitLayer::new(failures).count_only(|status| status.is_client_error());
+    /// let login = RateLimitLayer::new(failures).count_only(|status| !status.is_success());
     /// # Ok::<(), dripgate::Error>(())
     /// ```
     pub fn count_only(self, counts: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
-        self.settle_by_response(move |status, _| (!counts(status)).then_some(0))
+        self.settle_by_response(move |status, headers| {
+            (!counts(status) && grpc_content_type(headers).is_none()).then_some(0)
+        })
     }
 
     /// Hands the counts of admitted and refused requests, and each limiter's

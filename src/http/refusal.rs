@@ -3,9 +3,10 @@
 use std::fmt;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use http::header::{CONTENT_TYPE, Entry, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
+use super::RequestHead;
 use super::backend::Standing;
 use super::fields::{Dialect, Fields, whole_seconds};
 use super::ietf::push_quoted_name;
@@ -20,6 +21,7 @@ const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-m
 pub(super) enum Cause {
     Limit(Outcome),
     NoKey,
+    MalformedKey,
     NoPeer,
 }
 
@@ -33,6 +35,7 @@ impl Cause {
             Self::Limit(Outcome::TableFull) => "the rate limiter has no room for another client",
             Self::Limit(Outcome::Unavailable) => "the rate limiter is unavailable",
             Self::NoKey => "the request has no usable key, such as an API key, to be limited by",
+            Self::MalformedKey => "the header with the key is repeated, not UTF-8 or over 8 KiB",
             Self::NoPeer => {
                 "the server gives the rate limiter no peer address. With axum, enable dripgate's \
                  `axum` feature and serve `into_make_service_with_connect_info::<SocketAddr>()`. \
@@ -48,7 +51,7 @@ impl Cause {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             Self::Limit(_) => StatusCode::TOO_MANY_REQUESTS,
-            Self::NoKey => StatusCode::BAD_REQUEST,
+            Self::NoKey | Self::MalformedKey => StatusCode::BAD_REQUEST,
             Self::NoPeer => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -71,8 +74,8 @@ impl<'a> Refusal<'a> {
         Self { cause, decision: None, standings: &[] }
     }
 
-    /// 429 over a limit, 503 if the limiter is full or unavailable, 400 for a missing key, and 500
-    /// if the server supplies no peer address.
+    /// 429 over a limit, 503 if the limiter is full or unavailable, 400 for a missing or malformed
+    /// key, and 500 if the server supplies no peer address.
     pub fn status(&self) -> StatusCode {
         self.cause.status()
     }
@@ -126,15 +129,10 @@ impl<'a> Refusal<'a> {
 
     /// The one header block that ends a gRPC call, if the request is one. A plain 429 would reach
     /// the caller as `UNAVAILABLE`.
-    pub(super) fn for_grpc(&self, request: &HeaderMap) -> Option<Response<Bytes>> {
-        let asked_in = request.get(CONTENT_TYPE)?;
-        let (family, variant) = asked_in.as_bytes().split_at_checked("application/grpc".len())?;
-        family.eq_ignore_ascii_case(b"application/grpc").then_some(())?;
-        let content_type = match variant {
-            [] | [b'+' | b';', ..] => HeaderValue::from_static("application/grpc"),
-            [b'-', b'w', b'e', b'b', ..] => asked_in.clone(),
-            _ => return None,
-        };
+    pub(super) fn for_grpc(&self, request: &RequestHead<'_>) -> Option<Response<Bytes>> {
+        // This answer is a 200, so a content type alone must not be enough to get it.
+        (request.method() == Method::POST).then_some(())?;
+        let content_type = grpc_content_type(request.headers())?;
         let code = match self.status() {
             StatusCode::TOO_MANY_REQUESTS => "8",    // RESOURCE_EXHAUSTED
             StatusCode::SERVICE_UNAVAILABLE => "14", // UNAVAILABLE
@@ -158,12 +156,28 @@ impl<'a> Refusal<'a> {
     /// Adds `Retry-After`, unless a replaced response has its own, and the dialect's fields.
     pub(super) fn annotate(&self, dialect: Dialect, headers: &mut HeaderMap) {
         let retry_after = self.decision.and_then(|it| it.retry_after()).map(whole_seconds);
-        if let (Some(seconds), Ok(entry)) = (retry_after, headers.try_entry(RETRY_AFTER)) {
-            let _ = entry.or_try_insert_with(|| seconds.into());
-        }
         let mut fields = Fields::None;
-        fields.fill(dialect, self.standings, retry_after);
+        fields.fill(dialect, self.standings);
+        match (retry_after, headers.try_entry(RETRY_AFTER)) {
+            (Some(seconds), Ok(Entry::Vacant(entry))) => {
+                let _ = entry.try_insert(seconds.into());
+                fields.defer_to(seconds);
+            }
+            _ => fields.defer_to_retry_after_in(headers),
+        }
         fields.write(headers);
+    }
+}
+
+/// If these are the headers of a gRPC or gRPC-Web message, the content type to answer it in.
+pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+    let given = headers.get(CONTENT_TYPE)?;
+    let (family, variant) = given.as_bytes().split_at_checked("application/grpc".len())?;
+    family.eq_ignore_ascii_case(b"application/grpc").then_some(())?;
+    match variant {
+        [] | [b'+' | b';', ..] => Some(HeaderValue::from_static("application/grpc")),
+        [b'-', b'w', b'e', b'b', ..] => Some(given.clone()),
+        _ => None,
     }
 }
 

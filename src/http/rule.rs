@@ -5,15 +5,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName};
+use http::HeaderName;
 
 use super::RequestHead;
 use super::backend::{Ask, KeyedLimiter};
-use super::source::{Borrowed, ByAddress, Finder, Keyed, Made, Source};
+use super::source::{Borrowed, ByAddress, ByHeader, Finder, Keyed, Made, Source};
 use crate::{AddressKey, DirectLimiter, Limiter, TieredLimiter};
-
-/// Roomy enough for a signed token.
-const LONGEST_HEADER_KEY: usize = 8 * 1024;
 
 /// What a [`Rule`] does with a request in which it finds no key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,7 +38,7 @@ type ChooseTier = dyn for<'a> Fn(&RequestHead<'a>) -> Option<&'a str> + Send + S
 /// ```
 /// use dripgate::http::{RateLimitLayer, Rule, WhenNoKey};
 /// use dripgate::{DirectLimiter, Limiter};
-/// use http::header::AUTHORIZATION;
+/// use http::HeaderName;
 ///
 /// #[derive(Clone)]
 /// struct UserId(u64);
@@ -50,7 +47,7 @@ type ChooseTier = dyn for<'a> Fn(&RequestHead<'a>) -> Option<&'a str> + Send + S
 /// let users = Limiter::<u64>::builder("1000/h".parse()?).name("user").build()?;
 /// let global = DirectLimiter::builder("5000/s".parse()?).name("global").build()?;
 ///
-/// let layer = RateLimitLayer::new(Rule::by_header(tokens, AUTHORIZATION))
+/// let layer = RateLimitLayer::new(Rule::by_header(tokens, HeaderName::from_static("x-api-key")))
 ///     .and(
 ///         Rule::by_key(users, |request| request.extensions().get::<UserId>().map(|id| id.0))
 ///             .when_no_key(WhenNoKey::Refuse),
@@ -71,17 +68,19 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Keys by the client's [address](RequestHead::address_key).
+    /// Keys by the client's [address](RequestHead::address_key). If the server supplies none, the
+    /// answer is a 500 that says how to, whatever [`when_no_key`](Self::when_no_key) says.
     pub fn by_address(limiter: impl KeyedLimiter<AddressKey>) -> Self {
         Self::keyed(limiter, ByAddress)
     }
 
-    /// Keys by a header's value. One that is empty, repeated, not UTF-8 or over 8 KiB is no key.
+    /// Keys by a header's value. An empty one is no key. One that is repeated, not UTF-8 or over
+    /// 8 KiB is answered with 400, whatever [`when_no_key`](Self::when_no_key) says.
     ///
     /// A client can invent a value, and each gets a budget of its own. So authenticate first, use
     /// [`listed_keys_only`](Self::listed_keys_only), or add a rule by address.
     pub fn by_header(limiter: impl KeyedLimiter<str>, name: HeaderName) -> Self {
-        Self::by_key_ref(limiter, move |request| sole_value(request.headers(), &name))
+        Self::keyed(limiter, ByHeader(name))
     }
 
     /// Keys by what `find` makes of the request.
@@ -196,12 +195,4 @@ impl fmt::Debug for Rule {
             .field("when_no_key", &self.when_no_key)
             .finish_non_exhaustive()
     }
-}
-
-/// With two lines, the application might authenticate one while the other is limited.
-fn sole_value<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
-    let mut lines = headers.get_all(name).iter();
-    let (Some(line), None) = (lines.next(), lines.next()) else { return None };
-    let fits = (1..=LONGEST_HEADER_KEY).contains(&line.len());
-    fits.then(|| str::from_utf8(line.as_bytes()).ok())?
 }

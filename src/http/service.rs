@@ -189,11 +189,20 @@ where
                 admission.settle_by(|| settle(response.status(), response.headers()));
             }
             if !matches!(this.fields, Fields::None) {
+                if !response.status().is_success() {
+                    this.fields.defer_to_retry_after_in(response.headers());
+                }
                 this.fields.write(response.headers_mut());
             }
             response
         })
     }
+}
+
+/// So that one of a tonic server's services can be limited alone.
+#[cfg(feature = "tonic")]
+impl<S: tonic::server::NamedService> tonic::server::NamedService for RateLimit<S> {
+    const NAME: &'static str = S::NAME;
 }
 
 impl<S: fmt::Debug> fmt::Debug for RateLimit<S> {

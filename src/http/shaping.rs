@@ -11,13 +11,16 @@ use super::fields::Fields;
 use super::judge::{Concluded, Outcomes};
 use super::layer::Config;
 use super::{RequestHead, RequestReceipt};
-use crate::Decision;
+use crate::algorithm::Request as Ask;
+use crate::engine::{Call, Engine};
+use crate::{Decision, Receipt};
 
 /// A request that the in-process limits have admitted. Dropping it gives back what was charged,
 /// so a client that disconnects leaks nothing.
 pub(super) struct Undecided {
     pub config: Arc<Config>,
     pub decision: Decision,
+    /// Like `outcomes`, the in-process limits' come first, in the order of the receipt's charges.
     pub standings: Vec<Standing<'static>>,
     pub outcomes: Outcomes,
     pub receipt: RequestReceipt,
@@ -25,28 +28,64 @@ pub(super) struct Undecided {
     pub remote: Vec<(usize, PendingRuling)>,
 }
 
+/// A charge to an in-process limit, known for longer than its receipt.
+struct Charged {
+    engine: Arc<Engine>,
+    hash: u64,
+    cost: u64,
+}
+
 impl Undecided {
     /// Resolves once the request may go or is refused.
     pub(super) async fn wait(mut self: Box<Self>) -> Box<Self> {
-        let remote_turn = self.ask_servers().await;
+        let charges = self.receipt.local.iter().flat_map(Receipt::charges);
+        let local: Vec<_> = charges
+            .map(|it| Charged { engine: it.engine.clone(), hash: it.stub.hash, cost: it.stub.cost })
+            .collect();
+        let remote_turn = self.ask_servers(local.len()).await;
+        let mut refusal = None;
         if self.decision.is_allowed() && !self.config.is_dry_run {
-            self.wait_for_local_turn().await;
-            if let Some(turn) = remote_turn.filter(|_| self.decision.is_allowed()) {
+            refusal = self.wait_for_local_turn().await.err();
+            if let Some(turn) = remote_turn.filter(|_| refusal.is_none()) {
                 sleep_until(turn).await;
             }
         }
+        if let Some(refusal) = refusal {
+            self.decision = refusal;
+            // The servers' standings include a charge that is about to be given back.
+            self.standings.truncate(local.len());
+        }
+        if !self.decision.is_allowed() {
+            self.receipt.cancel();
+        }
+        self.look_again(&local, refusal);
         self
     }
 
+    /// Brings the in-process limits' standings up to date, and finds whose the `refusal` is.
+    /// Time has passed, and a policy may have changed or the charge been given back.
+    fn look_again(&mut self, local: &[Charged], refusal: Option<Decision>) {
+        let said = self.standings.iter_mut().zip(&mut self.outcomes);
+        for (Charged { engine, hash, cost }, (standing, (_, outcome))) in local.iter().zip(said) {
+            let peek = |cost| engine.decide(Call::peek(*hash, Ask::check(cost)), None);
+            let own_refusal = refusal.filter(|it| peek(*cost).outcome() == it.outcome());
+            standing.decision = own_refusal.unwrap_or_else(|| peek(0));
+            standing.policy = engine.policy();
+            *outcome = standing.decision.outcome();
+        }
+    }
+
     /// Returns the latest turn that a server gave.
-    async fn ask_servers(&mut self) -> Option<Instant> {
+    async fn ask_servers(&mut self, local_limits: usize) -> Option<Instant> {
         let mut turn = None;
         for (position, ruling) in std::mem::take(&mut self.remote) {
             let ruling = ruling.await;
             self.outcomes.push((position, ruling.decision.outcome()));
             if !ruling.decision.is_allowed() {
-                // The standings so far include a charge that is about to be given back.
-                (self.decision, self.standings) = (ruling.decision, ruling.standings);
+                // Other servers' standings include a charge that is about to be given back.
+                self.standings.truncate(local_limits);
+                self.standings.extend(ruling.standings);
+                self.decision = ruling.decision;
                 break;
             }
             let is_fixed = self.config.rules[position].fixed_cost.is_some();
@@ -65,18 +104,12 @@ impl Undecided {
         turn
     }
 
-    async fn wait_for_local_turn(&mut self) {
-        let Some(reserved) = self.receipt.local.take_if(|it| !it.delay().is_zero()) else { return };
-        match reserved.wait().await {
-            Ok(receipt) => self.receipt.local = Some(receipt),
-            // The policy was replaced meanwhile by one that can never admit the request.
-            Err(refusal) => {
-                self.decision = refusal;
-                self.standings.clear();
-                self.outcomes.truncate(1);
-                self.outcomes.iter_mut().for_each(|(_, outcome)| *outcome = refusal.outcome());
-            }
+    /// Fails if a policy is replaced meanwhile by one that can never admit the request.
+    async fn wait_for_local_turn(&mut self) -> Result<(), Decision> {
+        if let Some(reserved) = self.receipt.local.take_if(|it| !it.delay().is_zero()) {
+            self.receipt.local = Some(reserved.wait().await?);
         }
+        Ok(())
     }
 
     pub(super) fn conclude<B>(&mut self, request: &Request<B>, fields: &mut Fields) -> Concluded {

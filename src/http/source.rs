@@ -5,6 +5,8 @@ use std::iter::once;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use http::HeaderName;
+
 use super::backend::{Answer, Ask, KeyedLimiter, Located, StandIn, Subject};
 use super::fields::Fields;
 use super::judge::Judgement;
@@ -81,18 +83,21 @@ impl<L: KeyedLimiter<K>, F: Finder<K>, K: ?Sized + 'static> Keyed<L, F, K> {
     ) -> Result<Option<Subject<'k, K>>, Cause> {
         match key.filter(|key| !rule.listed_keys_only || self.limiter.lists(key)) {
             Some(key) => Ok(Some(Subject::Key(key))),
-            None => Ok(Self::stand_in(rule, request)?.map(Subject::StandIn)),
+            None => Ok(self.stand_in(rule, request)?.map(Subject::StandIn)),
         }
     }
 
     #[inline(never)]
-    fn stand_in(rule: &Rule, request: &RequestHead<'_>) -> Result<Option<StandIn>, Cause> {
+    fn stand_in(&self, rule: &Rule, request: &RequestHead<'_>) -> Result<Option<StandIn>, Cause> {
+        if let Some(fault) = self.finder.fault(request) {
+            return Err(fault);
+        }
         match rule.when_no_key {
             WhenNoKey::ByAddress => {
                 Ok(Some(StandIn::Address(request.address_key().ok_or(Cause::NoPeer)?)))
             }
             WhenNoKey::Share => Ok(Some(StandIn::Shared)),
-            WhenNoKey::Refuse => Err(F::why_none(request)),
+            WhenNoKey::Refuse => Err(Cause::NoKey),
             WhenNoKey::Skip => Ok(None),
         }
     }
@@ -150,8 +155,9 @@ impl<L: KeyedLimiter<K>, F: Finder<K>, K: ?Sized + 'static> Source for Keyed<L, 
 pub(super) trait Finder<K: ?Sized>: Send + Sync + 'static {
     fn find<R>(&self, request: &RequestHead<'_>, then: impl FnOnce(Option<&K>) -> R) -> R;
 
-    fn why_none(_: &RequestHead<'_>) -> Cause {
-        Cause::NoKey
+    /// Why there is no key, if that is a fault which no [`WhenNoKey`] may excuse.
+    fn fault(&self, _: &RequestHead<'_>) -> Option<Cause> {
+        None
     }
 }
 
@@ -163,8 +169,39 @@ impl Finder<AddressKey> for ByAddress {
         then(request.address_key().as_ref())
     }
 
-    fn why_none(request: &RequestHead<'_>) -> Cause {
-        request.client_address().map_or(Cause::NoPeer, |_| Cause::NoKey)
+    fn fault(&self, request: &RequestHead<'_>) -> Option<Cause> {
+        request.client_address().is_none().then_some(Cause::NoPeer)
+    }
+}
+
+pub(super) struct ByHeader(pub HeaderName);
+
+impl ByHeader {
+    /// Roomy enough for a signed token.
+    const LONGEST: usize = 8 * 1024;
+
+    /// The application might accept a header that is unusable here, say by reading the first of
+    /// two lines. Taking it for no key would free that key from its limit.
+    #[inline]
+    fn value<'a>(&self, request: &RequestHead<'a>) -> Result<Option<&'a str>, Cause> {
+        let mut lines = request.headers().get_all(&self.0).iter();
+        let Some(line) = lines.next() else { return Ok(None) };
+        if lines.next().is_some() || line.len() > Self::LONGEST {
+            return Err(Cause::MalformedKey);
+        }
+        let key = str::from_utf8(line.as_bytes()).map_err(|_| Cause::MalformedKey)?;
+        Ok(Some(key).filter(|key| !key.is_empty()))
+    }
+}
+
+impl Finder<str> for ByHeader {
+    #[inline(always)]
+    fn find<R>(&self, request: &RequestHead<'_>, then: impl FnOnce(Option<&str>) -> R) -> R {
+        then(self.value(request).unwrap_or(None))
+    }
+
+    fn fault(&self, request: &RequestHead<'_>) -> Option<Cause> {
+        self.value(request).err()
     }
 }
 

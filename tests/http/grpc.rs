@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use dripgate::ManualClock;
 use dripgate::http::{RateLimitLayer, Rule, WhenNoKey};
-use http::header::AUTHORIZATION;
+use http::{Method, header::AUTHORIZATION};
 use tonic::transport::{Channel, Endpoint, server::TcpIncoming};
 use tonic::{Code, Status};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tower::Layer;
 
 use crate::support::*;
 
@@ -64,18 +65,46 @@ async fn each_refusal_has_its_status() {
 }
 
 #[tokio::test]
-async fn the_content_type_decides_what_is_grpc() {
+async fn the_method_and_content_type_decide_what_is_grpc() {
     let layer = RateLimitLayer::new(frozen("blocked"));
-    for (asked, status, answered) in [
-        ("application/grpc+proto", 200, "application/grpc"),
-        ("application/grpc-web+proto", 200, "application/grpc-web+proto"),
-        ("application/grpcish", 429, "application/problem+json"),
+    for (method, asked, status, answered) in [
+        (Method::POST, "application/grpc+proto", 200, "application/grpc"),
+        (Method::POST, "application/grpc-web+proto", 200, "application/grpc-web+proto"),
+        (Method::POST, "application/grpcish", 429, "application/problem+json"),
+        // A proxy's `GET` that asks for permission repeats the client's headers, and obeys a 200.
+        (Method::GET, "application/grpc", 429, "application/problem+json"),
     ] {
-        let reply = through(&layer, from("192.0.2.1", &[("content-type", asked.as_bytes())])).await;
+        let mut request = from("192.0.2.1", &[("content-type", asked.as_bytes())]);
+        *request.method_mut() = method;
+        let reply = through(&layer, request).await;
         assert_eq!(
             (reply.status, reply.header("content-type").unwrap()),
             (status, answered.into())
         );
         assert_eq!(reply.text.is_empty(), status == 200);
     }
+}
+
+#[tokio::test]
+async fn counting_by_http_status_never_frees_a_grpc_call() {
+    let layer = RateLimitLayer::new(frozen("1/h")).count_only(|status| !status.is_success());
+    let mut client = client_of(layer).await;
+    for code in [Code::NotFound, Code::ResourceExhausted] {
+        let unknown = HealthCheckRequest { service: "unknown".into() };
+        assert_eq!(client.check(unknown).await.unwrap_err().code(), code);
+    }
+}
+
+#[tokio::test]
+async fn one_service_can_be_limited_alone() {
+    let (listener, Server(address)) = listen().await;
+    let (_, health) = tonic_health::server::health_reporter();
+    let limited = RateLimitLayer::new(frozen("1/h")).layer(health);
+    let server = tonic::transport::Server::builder().add_service(limited);
+    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
+    let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap();
+    let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+    client.check(HealthCheckRequest::default()).await.unwrap();
+    let refused = client.check(HealthCheckRequest::default()).await.unwrap_err();
+    assert_eq!((refused.code(), pushback(&refused)), (Code::ResourceExhausted, Some("3600000")));
 }

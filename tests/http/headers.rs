@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::{Router, routing::get};
-use dripgate::http::{Dialect, RateLimitLayer};
+use dripgate::http::{Dialect, RateLimitLayer, Rule};
 use dripgate::{AddressKey, DirectLimiter, ManualClock};
 
 use crate::support::*;
@@ -175,4 +175,30 @@ async fn stacked_layers_add_to_each_other() {
     for order in [["2/s", "9/s"], ["9/s", "2/s"]] {
         assert_eq!(x_figures(&stacked(Dialect::XRateLimit, order).await), ["2", "1", "1"]);
     }
+}
+
+#[tokio::test]
+async fn no_t_is_later_than_a_retry_after_from_elsewhere() {
+    let (clock, odd_name) = (ManualClock::new(), r#"a\";t=99, "#);
+    let outer = RateLimitLayer::new(limiter(odd_name, "fixed-window 9/d", &clock))
+        .and(Rule::by_address(limiter("second", "9/s", &clock)))
+        .and(Rule::by_address(limiter("hour", "fixed-window 9/h", &clock)));
+    let inner = RateLimitLayer::new(limiter("inner", "1/min", &clock));
+    let server = Server::of(Router::new().route("/", get(async || "")).layer(inner).layer(outer));
+    let server = server.await;
+    assert_eq!(standings(&server.get("/").await)[1], member(odd_name, 8, 86_400));
+    let refused = server.get("/").await;
+    assert_eq!(refused.header("retry-after").unwrap(), "60");
+    let expected = [
+        member("inner", 0, 60),
+        member(odd_name, 7, None),
+        member("second", 7, 1),
+        member("hour", 7, None),
+    ];
+    assert_eq!(standings(&refused), expected);
+
+    let replaced = RateLimitLayer::new(frozen("1/min"))
+        .respond_with(|_, _| http::Response::builder().header("retry-after", 5).body("").unwrap());
+    through(&replaced, anyone()).await;
+    assert_eq!(standings(&through(&replaced, anyone()).await), [member("default", 0, None)]);
 }

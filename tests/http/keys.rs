@@ -56,16 +56,32 @@ async fn a_header_is_the_key_that_the_application_knows() {
 }
 
 #[tokio::test]
-async fn an_unusable_header_is_no_key() {
+async fn an_empty_header_is_no_key() {
     let layer = RateLimitLayer::new(Rule::by_header(frozen("1/h"), API_KEY));
-    assert_eq!(through(&layer, anyone()).await.status, 200);
-    let unusable = [
-        keyed(""),
-        keyed(&"k".repeat(8 * 1024 + 1)),
-        from("192.0.2.1", &[("x-api-key", b"\xff")]),
-        from("192.0.2.1", &[("x-api-key", b"a"), ("x-api-key", b"b")]),
-    ];
-    assert_eq!(statuses(&layer, unusable).await, [429; 4]);
+    assert_eq!(statuses(&layer, [anyone(), keyed("")]).await, [200, 429]);
+}
+
+/// The application may still accept such a header, so it must not slip out of its key's limit.
+#[tokio::test]
+async fn a_malformed_key_header_is_refused_under_every_rule() {
+    for when_no_key in [WhenNoKey::ByAddress, WhenNoKey::Share, WhenNoKey::Refuse, WhenNoKey::Skip]
+    {
+        let rule = Rule::by_header(frozen("9/h"), API_KEY).when_no_key(when_no_key);
+        let alone = RateLimitLayer::new(rule);
+        for layer in [alone.clone().with_admission(), alone] {
+            assert_eq!(through(&layer, keyed(&"k".repeat(8 * 1024))).await.status, 200);
+            for malformed in [
+                keyed(&"k".repeat(8 * 1024 + 1)),
+                from("192.0.2.1", &[("x-api-key", b"\xff")]),
+                from("192.0.2.1", &[("x-api-key", b"a"), ("x-api-key", b"a")]),
+                from("192.0.2.1", &[("x-api-key", b""), ("x-api-key", b"a")]),
+            ] {
+                let reply = through(&layer, malformed).await;
+                assert_eq!(reply.status, 400, "{when_no_key:?}");
+                assert!(reply.json()["detail"].as_str().unwrap().contains("repeated"));
+            }
+        }
+    }
 }
 
 #[tokio::test]

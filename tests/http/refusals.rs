@@ -98,7 +98,8 @@ async fn a_full_table_is_a_503() {
 async fn a_server_without_peer_addresses_is_told_so() {
     let by_header = Rule::by_header(frozen("9/s"), AUTHORIZATION);
     let strict = Rule::by_address(frozen("9/s")).when_no_key(WhenNoKey::Refuse);
-    for rule in [Rule::by_address(frozen("9/s")), by_header, strict] {
+    let lenient = Rule::by_address(frozen("9/s")).when_no_key(WhenNoKey::Skip);
+    for rule in [Rule::by_address(frozen("9/s")), by_header, strict, lenient] {
         let app = Router::new().route("/", get(async || "hello")).layer(RateLimitLayer::new(rule));
         let (listener, server) = listen().await;
         tokio::spawn(axum::serve(listener, app).into_future());

@@ -71,7 +71,7 @@ async fn a_client_that_disconnects_while_waiting_leaks_nothing() {
     clock.advance(Duration::from_secs(1));
     until(|| patient.is_finished()).await;
     let standing = patient.await.unwrap().header("ratelimit").unwrap();
-    assert_eq!(standing, r#""queue";r=3;t=1, "quota";r=8;t=3600"#);
+    assert_eq!(standing, r#""queue";r=4;t=1, "quota";r=8;t=3599"#);
 }
 
 #[tokio::test]
@@ -85,14 +85,45 @@ async fn a_request_that_is_dropped_unpolled_gives_its_turn_back() {
 
 #[tokio::test]
 async fn a_waiting_request_follows_a_replaced_policy() {
-    for (next, status) in [(Policy::unlimited(), 200), (Policy::blocked(), 429)] {
+    for (next, status, policies, standings) in [
+        (Policy::unlimited(), 200, r#""quota";q=9;w=9"#, r#""quota";r=7;t=1"#),
+        (
+            Policy::blocked(),
+            429,
+            r#""quota";q=9;w=9, "queue";q=0"#,
+            r#""quota";r=8;t=1, "queue";r=0"#,
+        ),
+    ] {
         let clock = ManualClock::new();
         let queue = limiter("queue", "leaky-bucket 1/h queue 5", &clock);
-        let server = Server::behind(RateLimitLayer::new(queue.clone())).await;
+        let layer = RateLimitLayer::new(limiter("quota", "9/9s", &clock));
+        let server = Server::behind(layer.and(Rule::by_address(queue.clone()))).await;
         server.get("/").await;
         let waiting = tokio::spawn(server.get("/"));
         until(|| clock.waiters() == 1).await;
         queue.replace_policy(next).unwrap();
-        assert_eq!(waiting.await.unwrap().status, status);
+        let reply = waiting.await.unwrap();
+        assert_eq!(reply.status, status);
+        assert_eq!(reply.header("ratelimit-policy").unwrap(), policies);
+        assert_eq!(reply.header("ratelimit").unwrap(), standings);
+        if status == 429 {
+            assert_eq!(reply.json()["violated-policies"], serde_json::json!(["queue"]));
+        }
+    }
+}
+
+#[tokio::test]
+async fn leaving_the_middle_of_a_queue_gives_the_other_limits_back() {
+    for algorithm in ["token-bucket", "gcra", "fixed-window", "sliding-counter", "sliding-log"] {
+        let queue = frozen("leaky-bucket 1/s queue 5");
+        let quota = frozen(&format!("{algorithm} 10/h"));
+        let layer = RateLimitLayer::new(queue.clone()).and(Rule::by_address(quota.clone()));
+        through(&layer, anyone()).await;
+        let mut service = ServiceBuilder::new().layer(layer).service(service_fn(hello));
+        let [middle, _last] = [(); 2].map(|()| service.call(anyone()));
+        drop(middle);
+        // The last request keeps its turn, so the queue is as long as it was.
+        let remaining = [&queue, &quota].map(|it| it.peek(&ip("192.0.2.1").into()).remaining());
+        assert_eq!(remaining, [2, 8], "{algorithm}");
     }
 }
