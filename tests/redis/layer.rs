@@ -110,3 +110,15 @@ async fn a_server_that_is_away_means_the_local_share_or_a_503() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_servers_refusal_lists_the_in_process_limit_uncharged() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let shared = limiter(&store_on(&server, &clock).await, "shared", "1/min");
+    let local = dripgate::Limiter::builder(policy("10/min")).name("local").clock(clock).build();
+    let layer = RateLimitLayer::new(local.unwrap()).and(Rule::by_header(shared, API_KEY));
+    for status in [200, 429] {
+        let standing = r#""local";r=9;t=6, "shared";r=0;t=60"#.into();
+        assert_eq!(get(&layer, "/", Some("alice")).await, (status, standing));
+    }
+}
