@@ -1,7 +1,8 @@
 //! What the layer adds to a request, against tower_governor, in process on one thread.
 //!
 //! Each round sends the same requests to a bare service and to that service behind each layer, in
-//! rotating order. A layer's cost is the median of its time less the bare service's.
+//! rotating order. A layer's cost is the median of its time less the bare service's. Each row
+//! also shows how many headers the layers were seen to add.
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -25,6 +26,8 @@ use tower_governor::key_extractor::SmartIpKeyExtractor;
 
 const BATCH: usize = 128;
 const ROUNDS: usize = 3_001;
+/// Under `cargo test --bench layer`, which only shows that every row runs.
+const TEST_ROUNDS: usize = 11;
 
 #[derive(Clone, Copy)]
 struct Load {
@@ -107,8 +110,9 @@ fn hello(_: Request<Body>) -> Ready<Result<Response<Body>, Infallible>> {
     ready(Ok(response))
 }
 
-/// Answers a batch, and returns how many responses had the given status.
-type Contender = Box<dyn FnMut(&mut Vec<Request<Body>>, StatusCode) -> usize>;
+/// Answers a batch. Returns how many responses had the given status, and the last one's number
+/// of headers.
+type Contender = Box<dyn FnMut(&mut Vec<Request<Body>>, StatusCode) -> (usize, usize)>;
 
 fn contender<S, B>(mut service: S) -> Contender
 where
@@ -116,7 +120,7 @@ where
 {
     Box::new(move |batch, status| {
         let mut context = Context::from_waker(Waker::noop());
-        let mut matching = 0;
+        let (mut matching, mut headers) = (0, 0);
         for request in batch.drain(..) {
             assert!(service.poll_ready(&mut context).is_ready());
             let response = pin!(service.call(black_box(request))).poll(&mut context);
@@ -124,8 +128,9 @@ where
                 panic!("a request waited")
             };
             matching += usize::from(response.status() == status);
+            headers = response.headers().len();
         }
-        matching
+        (matching, headers)
     })
 }
 
@@ -145,23 +150,29 @@ fn compare(title: &str, load: Load, mut contenders: [Contender; 3]) {
     }
     let mut random = fastrand::Rng::with_seed(1);
     let (mut batch, mut rounds) = (Vec::new(), Vec::new());
-    for round in 0..ROUNDS {
+    let mut headers = [0; 3];
+    let is_timed = std::env::args().any(|word| word == "--bench");
+    for round in 0..if is_timed { ROUNDS } else { TEST_ROUNDS } {
         let clients = [(); BATCH].map(|()| random.u32(..load.clients));
         let mut nanos = [0.0; 3];
         for index in (0..3).map(|turn| (turn + round) % 3) {
             batch.extend(clients.iter().map(|&client| load.request(client)));
             let status = if index == 0 { StatusCode::OK } else { load.status };
             let start = Instant::now();
-            let matching = contenders[index](&mut batch, status);
+            let (matching, header_count) = contenders[index](&mut batch, status);
             nanos[index] = start.elapsed().as_nanos() as f64 / BATCH as f64;
             assert_eq!(matching, BATCH, "{title}: contender {index} did not answer {status}");
+            headers[index] = header_count;
         }
         rounds.push(nanos);
     }
     let bare = median(rounds.iter().map(|nanos| nanos[0]).collect());
     let [ours, theirs] =
         [1, 2].map(|index| median(rounds.iter().map(|nanos| nanos[index] - nanos[0]).collect()));
-    println!("| {title} | {bare:.0} | {ours:.0} | {theirs:.0} | {:.2}x |", theirs / ours);
+    // A refusal has none of the bare service's headers.
+    let inherited = if load.status.is_success() { headers[0] } else { 0 };
+    let added = format!("{} and {}", headers[1] - inherited, headers[2] - inherited);
+    println!("| {title} | {added} | {bare:.0} | {ours:.0} | {theirs:.0} | {:.2}x |", theirs / ours);
 }
 
 fn around_hello<G, B>(title: &str, load: Load, dialect: Dialect, governor: G)
@@ -178,8 +189,10 @@ type Hello = tower::util::ServiceFn<fn(Request<Body>) -> Ready<Result<Response<B
 
 fn main() {
     println!("Nanoseconds per request, from 10,000 clients unless stated.\n");
-    println!("| requests | bare service | dripgate adds | tower_governor adds | ratio |");
-    println!("|---|---|---|---|---|");
+    println!(
+        "| requests | headers added | bare service | dripgate adds | tower_governor adds | ratio |"
+    );
+    println!("|---|---|---|---|---|---|");
     around_hello("no headers", ADMITTED, Dialect::None, governor!(ADMITTED));
     around_hello("no headers, one client", ONE_CLIENT, Dialect::None, governor!(ONE_CLIENT));
     let smart = governor!(PROXIED, key_extractor(SmartIpKeyExtractor));
