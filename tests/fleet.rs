@@ -1,6 +1,6 @@
 //! Shares and sticky routing, which need no server.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use dripgate::fleet::{Share, StableKey, StickyRouter};
@@ -169,4 +169,15 @@ fn an_empty_or_repeated_list_is_an_error() {
     assert!(StickyRouter::<String>::new([]).unwrap_err().to_string().contains("at least one"));
     let error = StickyRouter::new(["a", "b", "a"]).unwrap_err();
     assert!(error.to_string().contains("positions 0 and 2"), "{error}");
+}
+
+#[test]
+fn socket_addresses_route_as_their_text_does() {
+    let names = ["10.0.0.1:80", "10.0.0.2:80", "[2001:db8::1]:80"];
+    let by_text = StickyRouter::new(names).unwrap();
+    let by_address =
+        StickyRouter::new(names.map(|name| name.parse::<SocketAddr>().unwrap())).unwrap();
+    for key in 0..100 {
+        assert_eq!(by_address.owner(&key).to_string(), *by_text.owner(&key));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::{self, Display, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use crate::address::AddressKey;
@@ -77,7 +77,7 @@ macro_rules! as_text {
     )*};
 }
 as_text!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
-as_text!(IpAddr, Ipv4Addr, Ipv6Addr, AddressKey);
+as_text!(IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, AddressKey);
 
 macro_rules! as_pointee {
     ($($pointer:ty $(: $bound:ident)?),*) => {$(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dripgate::fleet::{RedisLimiter, RedisStore, check_all};
 
-use crate::failure::{AMPLE, Load, charged};
+use crate::failure::{AMPLE, Load, Tally, charged};
 use crate::server::free_port;
 use crate::{PATIENT, Server, eventually, flood, limiter};
 
@@ -78,8 +78,7 @@ async fn keys_spread_over_the_nodes_and_one_keys_limits_stay_together() {
 
     let store = connect(&nodes[0], PATIENT).await;
     let (bucket, log) = (limiter(&store, "b", "2/d"), limiter(&store, "l", "sliding-log 1/d"));
-    let scripts = || nodes.iter().map(|node| node.calls_of("evalsha")).sum::<u64>();
-    let before = scripts();
+    nodes.iter().for_each(Server::count_scripts);
     let keys: Vec<_> = (0..60).map(|number| format!("{{same}}{number}")).collect();
     for refused_by in [None, Some("l")] {
         let calls = keys.iter().map(|key| check_all([bucket.limit(key), log.limit(key)], 1));
@@ -90,8 +89,8 @@ async fn keys_spread_over_the_nodes_and_one_keys_limits_stay_together() {
             );
         }
     }
-    // No call was redirected or split. The rest allows for heartbeats.
-    assert!(scripts() - before <= 120 + 6);
+    // No call was split.
+    assert!((1..=120).contains(&nodes.iter().map(Server::scripts).sum::<usize>()));
     assert!(nodes.iter().all(|node| node.keys().len() >= 20));
 
     for key in &keys[1..10] {
@@ -123,7 +122,7 @@ async fn a_slot_moves_under_load_with_no_charge_lost_or_doubled() {
     }
     load.is_served().await;
 
-    let (central, degraded) = load.stop().await;
+    let Tally { central, degraded, .. } = load.stop().await;
     assert_eq!((charged(&limiter, &key).await, degraded), (central, 0));
     assert_eq!(to.keys(), [stored]);
 }
@@ -138,7 +137,7 @@ async fn a_lost_node_degrades_only_its_own_keys_until_a_replica_takes_over() {
     replica.run(&format!("CLUSTER REPLICATE {}", id(&nodes[0])));
 
     // The only seed is the node that is lost.
-    let store = connect(&nodes[0], Duration::from_secs(2)).await;
+    let store = connect(&nodes[0], Duration::from_secs(6)).await;
     let limiter = limiter(&store, "api", AMPLE);
     let (lost, spared) = (key_on(&nodes[0], &limiter).await.0, key_on(&nodes[1], &limiter).await.0);
     let (lost_load, spared_load) = (Load::start(&limiter, &lost), Load::start(&limiter, &spared));
@@ -153,7 +152,7 @@ async fn a_lost_node_degrades_only_its_own_keys_until_a_replica_takes_over() {
     lost_load.is_served().await;
     assert!(store.is_available());
 
-    let (central, degraded) = spared_load.stop().await;
+    let Tally { central, degraded, .. } = spared_load.stop().await;
     assert_eq!((charged(&limiter, &spared).await, degraded), (central, 0));
     lost_load.stop().await;
 }

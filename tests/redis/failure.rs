@@ -1,9 +1,10 @@
 //! The server killed, frozen, restarted, out of memory and stripped of its scripts, under load.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dripgate::fleet::{RedisLimiter, RedisStore, WhenAway, check_all};
 use dripgate::{ErrorKind, Outcome};
@@ -22,6 +23,15 @@ struct Counts {
     stop: AtomicBool,
     central: AtomicU64,
     degraded: AtomicU64,
+    unanswered: AtomicU64,
+}
+
+/// Who admitted a load's calls.
+pub struct Tally {
+    pub central: u64,
+    pub degraded: u64,
+    /// The degraded calls that first waited for the server, which may have charged them once.
+    pub unanswered: u64,
 }
 
 /// Tasks that check one key until they are stopped.
@@ -37,9 +47,14 @@ impl Load {
             let (limiter, counts, key) = (limiter.clone(), counts.clone(), key.to_owned());
             tasks.spawn(async move {
                 while !counts.stop.load(Relaxed) {
-                    let decision = limiter.check(&key).await;
+                    let mut check = pin!(limiter.check(&key));
+                    let (decision, has_waited) = match check.as_mut().now_or_never() {
+                        Some(decision) => (decision, false),
+                        None => (check.await, true),
+                    };
                     assert!(decision.is_allowed());
-                    let Counts { central, degraded, .. } = &*counts;
+                    let Counts { central, degraded, unanswered, .. } = &*counts;
+                    unanswered.fetch_add((has_waited && decision.is_degraded()).into(), Relaxed);
                     if decision.is_degraded() { degraded } else { central }.fetch_add(1, Relaxed);
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 }
@@ -61,11 +76,13 @@ impl Load {
         Self::rises("the fallback decides", &self.counts.degraded).await;
     }
 
-    /// How many calls the server admitted, and how many the fallback.
-    pub async fn stop(self) -> (u64, u64) {
+    pub async fn stop(self) -> Tally {
         self.counts.stop.store(true, Relaxed);
         self.tasks.join_all().await;
-        (self.counts.central.load(Relaxed), self.counts.degraded.load(Relaxed))
+        let Counts { central, degraded, unanswered, .. } = &*self.counts;
+        let [central, degraded, unanswered] =
+            [central, degraded, unanswered].map(|count| count.load(Relaxed));
+        Tally { central, degraded, unanswered }
     }
 }
 
@@ -80,8 +97,9 @@ pub async fn charged(limiter: &RedisLimiter<str>, key: &str) -> u64 {
     BURST - decision.remaining()
 }
 
-async fn hasty_store(server: &Server) -> RedisStore {
-    RedisStore::builder(server.url()).timeout(Duration::from_millis(300)).connect().await.unwrap()
+/// On a busy machine any of its calls may time out, so its tests must allow for that.
+fn hasty_store(server: &Server) -> RedisStore {
+    RedisStore::builder(server.url()).timeout(Duration::from_millis(300)).connect_lazily().unwrap()
 }
 
 #[tokio::test]
@@ -107,7 +125,7 @@ async fn killed_and_restarted() {
 #[tokio::test]
 async fn frozen_costs_one_timeout_and_charges_no_call_twice() {
     let server = Server::start();
-    let store = hasty_store(&server).await;
+    let store = hasty_store(&server);
     let limiter = limiter(&store, "api", AMPLE);
     let load = Load::start(&limiter, "key");
     load.is_served().await;
@@ -116,20 +134,20 @@ async fn frozen_costs_one_timeout_and_charges_no_call_twice() {
     assert!(limiter.check("key").now_or_never().expect("it must not wait").is_degraded());
     server.thaw();
     load.is_served().await;
-    let (central, _) = load.stop().await;
+    let Tally { central, unanswered, .. } = load.stop().await;
     // A call that had run when the server froze is charged once, though its answer was lost.
-    assert!((central..=central + TASKS).contains(&charged(&limiter, "key").await));
+    assert!((central..=central + unanswered).contains(&charged(&limiter, "key").await));
 }
 
 #[tokio::test]
 async fn a_call_that_timed_out_is_not_charged_when_the_server_thaws() {
-    let server = Server::start();
-    let limiter = limiter(&hasty_store(&server).await, "api", AMPLE);
+    let (server, started) = (Server::start(), Instant::now());
+    let limiter = limiter(&hasty_store(&server), "api", AMPLE);
     assert_eq!(charged(&limiter, "key").await, 0);
     server.freeze();
     assert!(limiter.check("key").await.is_degraded());
-    // The script's deadline is lenient by the last round trip, which was at most the timeout.
-    tokio::time::sleep(Duration::from_millis(350)).await;
+    // The script's deadline is lenient by the last round trip, which was shorter than this.
+    tokio::time::sleep(started.elapsed()).await;
     server.thaw();
     assert_eq!(charged(&limiter, "key").await, 0);
 }
@@ -144,9 +162,8 @@ async fn connections_cut_charge_no_call_twice() {
         server.run("CLIENT KILL TYPE normal");
     }
     load.is_served().await;
-    let (central, degraded) = load.stop().await;
-    let lost_answers = degraded.min(4 * TASKS);
-    assert!((central..=central + lost_answers).contains(&charged(&limiter, "key").await));
+    let Tally { central, unanswered, .. } = load.stop().await;
+    assert!((central..=central + unanswered).contains(&charged(&limiter, "key").await));
 }
 
 #[tokio::test]
@@ -163,8 +180,8 @@ async fn out_of_memory_falls_back_and_leaves_no_key_without_an_expiry() {
     assert!(store.last_error().unwrap().to_string().contains("OOM"));
     server.run("CONFIG SET maxmemory 0");
     loads[1].is_served().await;
-    let [(in_window, _), (in_log, _)] = match loads {
-        [window, log] => [window.stop().await, log.stop().await],
+    let [in_window, in_log] = match loads {
+        [window, log] => [window.stop().await.central, log.stop().await.central],
     };
     assert_eq!(charged(&window, "key").await, in_window);
     assert_eq!(log.peek("key").await.remaining(), 100_000 - in_log);
@@ -180,7 +197,7 @@ async fn flushed_scripts_go_unnoticed() {
         server.run("SCRIPT FLUSH");
         load.is_served().await;
     }
-    let (central, degraded) = load.stop().await;
+    let Tally { central, degraded, .. } = load.stop().await;
     assert_eq!((charged(&limiter, "key").await, degraded), (central, 0));
 }
 
@@ -251,4 +268,13 @@ async fn each_fallback_decides_as_chosen() {
     let both = check_all([share.limit("new"), refuse.limit("new")], 1).await.decision();
     assert_eq!((both.outcome(), both.is_degraded()), (Outcome::Unavailable, true));
     assert_eq!(share.peek("new").await.remaining(), 21);
+}
+
+#[tokio::test]
+async fn a_log_that_cannot_be_given_an_expiry_is_not_kept() {
+    let server = Server::start();
+    let store = store(&server).await;
+    server.run("ACL SETUSER default -pexpire");
+    assert!(limiter(&store, "api", "sliding-log 5/h").check("key").await.is_degraded());
+    assert_eq!(server.keys(), [""; 0]);
 }

@@ -1,9 +1,11 @@
 //! What is stored. Later releases must read all that is pinned here.
 
+use std::hash::Hash;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use dripgate::fleet::RedisStore;
-use dripgate::{ManualClock, Outcome};
+use dripgate::fleet::{RedisLimiter, RedisStore, RedisTieredLimiter, StableKey};
+use dripgate::{AddressKey, ManualClock, Outcome, Tiers};
 
 use crate::{Server, eventually, limiter, policy, store, store_on};
 
@@ -45,6 +47,69 @@ async fn version_1_is_written() {
         assert_eq!((value[0], &value[9..]), (1, &doubles(fields)[..]), "{text}");
     }
     assert_eq!(server.keys().len(), PINNED.len());
+}
+
+/// The tags come from `sha256sum`, on the bytes that `StableKey` documents.
+#[tokio::test]
+async fn version_1_names_every_kind_of_key_and_tier() {
+    async fn assert_tag<K: StableKey + Hash>(server: &Server, key: K, tag: &str) {
+        let limiter = RedisLimiter::<K>::new(&store(server).await, "api", policy("1/d")).unwrap();
+        assert!(limiter.check(&key).await.is_allowed());
+        assert_eq!(server.keys(), [format!("dripgate:v1:{{{tag}}}:api:b")]);
+        server.run("FLUSHALL");
+    }
+    let server = Server::start();
+    let address = |text: &str| AddressKey::new(text.parse::<IpAddr>().unwrap());
+    assert_tag(&server, (), "e3b0c44298fc1c149afbf4c8996fb924").await;
+    assert_tag(&server, 42u64, "73475cb40a568e8da8a045ced110137e").await;
+    assert_tag(&server, (7u32, "alice"), "e2d900f44453ad28eb588f47bff73b0a").await;
+    assert_tag(&server, address("::ffff:192.0.2.1"), "37fcff24bf62035b2b08020afc08b4fe").await;
+    assert_tag(&server, address("2001:db8::7"), "b22e912162f83195c2043c77ed6a9509").await;
+
+    let tiers = Tiers::new("free plan", policy("1/d"));
+    let limiter = RedisTieredLimiter::<str>::new(&store(&server).await, "api", tiers).unwrap();
+    assert!(limiter.check("alice").await.is_allowed());
+    let own = |tiers: &mut Tiers<String>| _ = tiers.assign_policy("alice", policy("2/d"));
+    limiter.update_tiers(own).unwrap();
+    assert!(limiter.check("alice").await.is_allowed());
+    assert_eq!(
+        server.keys(),
+        ["custom", "free%20plan"].map(|tier| format!("{ALICE}:api:{tier}:b"))
+    );
+}
+
+/// Every field differs here, so that none can trade places with another.
+#[tokio::test]
+async fn version_1_keeps_fractions_refunds_and_history_in_their_places() {
+    let server = Server::start();
+    let (store, clock) = store_at_now(&server).await;
+    let [bucket, counter, log] = [0, 3, 4].map(|index| limiter(&store, "api", PINNED[index].0));
+    let receipt = bucket.acquire("alice", 2).await.unwrap();
+    for limiter in [&bucket, &counter, &log] {
+        assert!(limiter.check_n("alice", 7).await.is_allowed());
+    }
+    clock.advance(Duration::from_secs(2));
+    receipt.refund();
+    store.flush().await;
+    clock.advance(Duration::from_secs(29));
+    for limiter in [&bucket, &counter, &log] {
+        assert!(limiter.check_n("alice", 3).await.is_allowed());
+    }
+    let (later, sixth) = (NOW + 31_000_000, 1_024_000_000);
+    let stored: [(&str, &[&[u64]]); 3] = [
+        ("b", &[&[later, 1_024, 6 * sixth, 5, sixth, 10, 2 * sixth, 2]]),
+        ("c60000000", &[&[MINUTE_OPENED + 60_000_000, 7, 3]]),
+        ("l60000000", &[&[NOW, 0, 7], &[later, 7, 10]]),
+    ];
+    for (shape, entries) in stored {
+        let key = format!("{ALICE}:api:{shape}");
+        let values: Vec<Vec<u8>> = match shape.starts_with('l') {
+            true => server.command(&["LRANGE", &key, "0", "-1"]),
+            false => vec![server.command(&["GET", &key])],
+        };
+        let fields: Vec<_> = values.iter().map(|value| value[9..].to_vec()).collect();
+        assert_eq!(fields, Vec::from_iter(entries.iter().map(|entry| doubles(entry))), "{shape}");
+    }
 }
 
 #[tokio::test]

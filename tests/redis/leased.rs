@@ -21,11 +21,10 @@ async fn start() -> (Server, RedisStore, ManualClock) {
 async fn a_flood_costs_one_script_for_each_block() {
     let (server, store, clock) = start().await;
     let limiter = leased(&store, "1000/1000s", 100);
-    let scripts = server.calls_of("evalsha");
+    server.count_scripts();
     assert_eq!(flood(&limiter, "key", 50, 2_000).await, 1_000);
     assert_eq!(limiter.check_n("key", 1_001).await.outcome(), Outcome::Impossible);
-    // One more may be a heartbeat.
-    assert!((10..=11).contains(&(server.calls_of("evalsha") - scripts)));
+    assert_eq!(server.scripts(), 10);
 
     let wait = limiter.check("key").await.retry_after().unwrap();
     assert!((1_000..=1_001).contains(&wait.as_millis()));
@@ -71,9 +70,9 @@ async fn a_large_cost_adds_to_the_stock_and_its_refusal_spares_small_ones() {
     assert_eq!(limiter.check_n("key", 12).await.remaining(), 0);
     assert_eq!(limiter.check("key").await.remaining(), 4);
     assert_eq!(limiter.check_n("key", 7).await.outcome(), Outcome::Limited);
-    let scripts = server.calls_of("evalsha");
+    server.count_scripts();
     assert_eq!(limiter.peek_n("key", 8).await.outcome(), Outcome::Limited);
-    assert_eq!(server.calls_of("evalsha"), scripts);
+    assert_eq!(server.scripts(), 0);
     assert!(limiter.check_n("key", 6).await.is_allowed());
     assert!(!limiter.check("key").await.is_allowed());
 }
@@ -160,4 +159,30 @@ async fn a_block_is_at_most_a_share_of_each_tiers_burst_and_a_queue_is_not_lease
     assert_eq!(limiter.in_tier("paid").check("key").await.remaining(), 99);
     assert!(limiter.in_tier("paced").check("key").await.is_allowed());
     assert!(!limiter.in_tier("paced").check("key").await.is_allowed());
+}
+
+#[tokio::test]
+async fn the_refund_of_a_cost_above_the_block_is_not_stranded() {
+    let (_server, store, _) = start().await;
+    let (leased, central) = (leased(&store, "1000/h", 10), limiter(&store, "api", "1000/h"));
+    assert_eq!(leased.check("key").await.remaining(), 9);
+    // It takes the stock of 9, and all 990 that the server has left.
+    leased.acquire("key", 999).await.unwrap().settle(4);
+    assert_eq!(central.peek("key").await.remaining(), 990);
+    assert_eq!(leased.peek("key").await.remaining(), 5);
+    assert!(leased.check_n("key", 995).await.is_allowed());
+    assert!(!leased.check("key").await.is_allowed());
+}
+
+#[tokio::test]
+async fn idle_stock_is_under_a_block_and_lapses_when_the_key_has_recovered() {
+    let (_server, store, clock) = start().await;
+    let fleet = [(); 3].map(|()| leased(&store, "60/min", 10));
+    for instance in &fleet {
+        assert!(instance.check("key").await.is_allowed());
+    }
+    // Two idle instances hold 9 each.
+    assert_eq!(flood(&fleet[0], "key", 1, 99).await, 60 - 3 - 2 * 9);
+    clock.advance(Duration::from_secs(60));
+    assert_eq!(flood(&fleet[1], "key", 1, 99).await, 60);
 }

@@ -15,10 +15,10 @@ async fn several_limits_take_one_script_and_a_refusal_charges_none() {
     let second = limiter(&store, "second", "1/s");
     for (key, pair) in [("a", [&minute, &second]), ("b", [&second, &minute])] {
         let check = async || check_all(pair.map(|limiter| limiter.limit(key)), 1).await;
-        let scripts = server.calls_of("evalsha");
+        server.count_scripts();
         assert!(check().await.is_allowed());
         assert_eq!(check().await.refused_by(), Some("second"));
-        assert_eq!(server.calls_of("evalsha") - scripts, 2);
+        assert_eq!(server.scripts(), 2);
         clock.advance(Duration::from_secs(1));
         assert!(check().await.is_allowed());
         let both = check().await;
@@ -195,4 +195,34 @@ async fn a_socket_file_and_resp3_work_too() {
         let store = RedisStore::builder(url).timeout(PATIENT).connect().await.unwrap();
         assert_eq!(limiter(&store, "api", "5/h").check("key").await.remaining(), remaining);
     }
+}
+
+#[tokio::test]
+async fn a_late_refund_does_not_shrink_the_next() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let limiter = limiter(&store_on(&server, &clock).await, "api", "10/10s");
+    let first = limiter.acquire("key", 4).await.unwrap();
+    assert!(limiter.check_n("key", 2).await.is_allowed());
+    let last = limiter.acquire("key", 4).await.unwrap();
+    clock.advance(Duration::from_secs(4));
+    // The first charge has refilled, so its refund takes nothing off.
+    first.refund();
+    last.refund();
+    assert_eq!(limiter.peek("key").await.remaining(), 8);
+}
+
+#[tokio::test]
+async fn calls_can_be_spawned_and_a_compound_key_borrowed() {
+    let server = Server::start();
+    let store = store(&server).await;
+    let logins = RedisLimiter::<(u32, &str)>::new(&store, "logins", policy("3/d")).unwrap();
+    let tiers = Tiers::new("free", policy("3/d"));
+    let tiered = RedisTieredLimiter::<str>::new(&store, "api", tiers).unwrap();
+    let calls = tokio::spawn(async move {
+        let name = String::from("alice");
+        logins.acquire(&(7, &name), 1).await.unwrap().settle(2);
+        let limits = [logins.limit(&(7, &name)), tiered.in_tier("free").limit(&name)];
+        acquire_all(limits, 1).await.unwrap().decision().remaining()
+    });
+    assert_eq!(calls.await.unwrap(), 0);
 }

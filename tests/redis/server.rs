@@ -3,19 +3,43 @@
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use redis::{FromRedisValue, ToRedisArgs};
+use redis::{FromRedisValue, ToRedisArgs, Value, from_redis_value};
 
 pub struct Server {
     pub port: u16,
     process: Child,
+    sweeper: Child,
     directory: PathBuf,
     options: Vec<String>,
 }
 
+/// Never the same one twice, so that no test takes the port of a server that another has killed.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static GIVEN: Mutex<Vec<u16>> = Mutex::new(Vec::new());
+    let mut given = GIVEN.lock().unwrap();
+    loop {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        if !given.contains(&port) {
+            given.push(port);
+            return port;
+        }
+    }
+}
+
+/// Cleans up if this process dies without dropping the server, which closes the sweeper's input.
+fn sweeper(server: &Child, directory: &Path) -> Child {
+    Command::new("sh")
+        .args(["-c", r#"trap '' HUP INT TERM; read -r line; kill -KILL "$1"; rm -rf "$2""#, "sh"])
+        .arg(server.id().to_string())
+        .arg(directory)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap()
 }
 
 fn spawn(port: u16, directory: &Path, options: &[String]) -> Child {
@@ -28,10 +52,13 @@ fn spawn(port: u16, directory: &Path, options: &[String]) -> Child {
             .stdout(Stdio::null())
             .spawn()
     };
-    spawn("redis-server").or_else(|_| spawn("valkey-server")).expect(
-        "neither redis-server nor valkey-server is on PATH; install one, as with \
-         `sudo apt-get install redis-server` or `brew install valkey`",
-    )
+    spawn("redis-server").or_else(|_| spawn("valkey-server")).unwrap_or_else(|_| {
+        let _ = std::fs::remove_dir_all(directory);
+        panic!(
+            "neither redis-server nor valkey-server is on PATH; install one, as with \
+             `sudo apt-get install redis-server` or `brew install valkey`"
+        )
+    })
 }
 
 impl Server {
@@ -48,7 +75,8 @@ impl Server {
             let directory = std::env::temp_dir().join(name);
             std::fs::create_dir_all(&directory).unwrap();
             let process = spawn(port, &directory, &options);
-            let mut server = Self { port, process, directory, options };
+            let sweeper = sweeper(&process, &directory);
+            let mut server = Self { port, process, sweeper, directory, options };
             if server.comes_up() {
                 return server;
             }
@@ -106,15 +134,36 @@ impl Server {
         rest.map_or(0, |(_, rest)| rest.split(',').next().unwrap().parse().unwrap())
     }
 
+    /// Starts the count of [`scripts`](Self::scripts) at zero.
+    pub fn count_scripts(&self) {
+        self.run("CONFIG SET slowlog-log-slower-than 0");
+        self.run("CONFIG SET slowlog-max-len 100000");
+        self.run("SLOWLOG RESET");
+    }
+
+    /// How many scripts have run. Probes are left out, since a slow test sees more of them.
+    pub fn scripts(&self) -> usize {
+        let entries: Vec<Vec<Value>> = self.command(&["SLOWLOG", "GET", "100000"]);
+        let commands = entries.into_iter().map(|mut entry| from_redis_value(entry.remove(3)));
+        commands
+            .map(Result::<Vec<Vec<u8>>, _>::unwrap)
+            .filter(|words| words[0] == b"EVALSHA" && !words[3].ends_with(b"}:probe"))
+            .count()
+    }
+
     pub fn kill(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        // The sweeper goes first, so that it never holds an id that is free for another process.
+        for process in [&mut self.sweeper, &mut self.process] {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
     }
 
     /// Starts again on the same port, with no data.
     pub fn restart(&mut self) {
         self.kill();
         self.process = spawn(self.port, &self.directory, &self.options);
+        self.sweeper = sweeper(&self.process, &self.directory);
         assert!(self.comes_up(), "the server did not restart");
     }
 

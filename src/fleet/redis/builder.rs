@@ -75,7 +75,8 @@ impl<L, P> RedisBuilder<L, P> {
     ///
     /// Every token spent was first admitted by the server, so the long-run rate holds. But with
     /// `n` instances, any span of time can see up to `n * (block - 1)` more than the policy alone
-    /// allows, and as many can sit idle while other instances are refused.
+    /// allows, and as many can sit idle while other instances are refused. A refund of tokens that
+    /// came from a block returns to the stock, and adds to that bound until it is spent again.
     ///
     /// An admitted decision's `remaining` is this instance's stock, and its times are zero. A
     /// leaky bucket is never leased, since a block would undo its pacing.

@@ -76,7 +76,7 @@ impl Target {
         }
         let (decision, until) = leases.stock.decide(hash, cost, charges)?;
         let charged = if charges && decision.is_allowed() { cost } else { 0 };
-        Some(Answer { decision, charged, claim: Claim::Stock { hash, until } })
+        Some(Answer { decision, charged, claim: Claim::Stock { hash, until, fetched: None } })
     }
 
     /// Spends `cost`, fetching a block if need be. `None` if the server is away.
@@ -109,8 +109,9 @@ impl Target {
         let least = cost - held.amount;
         let most = least.max(self.local.policy().burst().min(*block));
         let asked = stock.now();
-        let answer = self.ask_server(policy, Ask::Take { least, most }, false).await;
-        let Some(Answer { decision, charged: charged @ 1.., .. }) = answer else {
+        // A fetch that is all for this call gets a stub: its refund would overfill the stock.
+        let answer = self.ask_server(policy, Ask::Take { least, most }, least == most).await;
+        let Some(Answer { decision, charged: charged @ 1.., claim }) = answer else {
             stock.deposit(hash, held);
             let wait = answer.as_ref()?.decision.retry_after();
             stock.remember_refusal(hash, least, wait.map_or(0, nanos));
@@ -128,6 +129,7 @@ impl Target {
             stock.remember_refusal(hash, 1, nanos(decision.refill_after()));
         }
         let decision = Decision::new(Outcome::Allowed, Figures { remaining, ..Figures::default() });
-        Some(Answer { decision, charged: cost, claim: Claim::Stock { hash, until } })
+        let fetched = if let Claim::Server(stub) = claim { Some((stub, charged)) } else { None };
+        Some(Answer { decision, charged: cost, claim: Claim::Stock { hash, until, fetched } })
     }
 }

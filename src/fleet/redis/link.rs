@@ -1,7 +1,8 @@
 //! The connection to one server, and whether that server is away.
 //!
 //! The first failure takes the line down, so that later calls fall back at once. Only a probe in
-//! the background puts a new one up, so no call waits to find out.
+//! the background puts a new one up, so no call waits to find out. That is why the `redis` crate's
+//! `ConnectionManager` is not used: its calls wait while it reconnects.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};

@@ -26,10 +26,16 @@ impl Charge {
             Claim::Server(stub) => {
                 target.post(Action::Refund { stub: &stub, tokens, charged, keeps_later_turns });
             }
-            Claim::Stock { hash, until } => {
-                if let Some(leases) = &target.common.leases {
-                    leases.stock.deposit(hash, Note { amount: tokens, until });
+            Claim::Stock { hash, until, fetched } => {
+                let Some(leases) = &target.common.leases else { return };
+                let mut amount = tokens;
+                if let Some((stub, charged)) = &fetched {
+                    let (tokens, charged) = (tokens.min(*charged), *charged);
+                    target.post(Action::Refund { stub, tokens, charged, keeps_later_turns });
+                    leases.stock.forget_refusal(hash);
+                    amount -= tokens;
                 }
+                leases.stock.deposit(hash, Note { amount, until });
             }
             Claim::LocalShare(receipt) if keeps_later_turns => receipt.cancel(),
             Claim::LocalShare(receipt) => receipt.settle(charged - tokens),

@@ -123,6 +123,10 @@ impl Stock {
 
     pub(super) fn forget(&self, hash: u64) {
         self.table.remove(hash);
+        self.forget_refusal(hash);
+    }
+
+    pub(super) fn forget_refusal(&self, hash: u64) {
         self.table.remove(!hash);
     }
 

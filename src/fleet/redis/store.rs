@@ -80,7 +80,8 @@ impl RedisStore {
     /// Connects to one server, with the builder's defaults.
     ///
     /// `server` is a URL such as `redis://user:password@host:6379/0` or `unix:///run/redis.sock`,
-    /// or the `redis` crate's `ConnectionInfo`. `rediss://` needs the `redis-tls` feature.
+    /// or the `redis` crate's `ConnectionInfo`. `rediss://` needs the `redis-tls` feature, and
+    /// makes `ring` the process's rustls provider unless one is installed already.
     pub async fn connect(server: impl IntoConnectionInfo) -> Result<Self, Error> {
         Self::builder(server).connect().await
     }
@@ -174,7 +175,8 @@ impl RedisStoreBuilder {
         Self { prefix: prefix.into(), ..self }
     }
 
-    /// How long a call waits for the server before its limiter falls back; 100 ms by default.
+    /// How long a call waits for the server before its limiter falls back; 100 ms by default. A
+    /// leased call may first wait as long again for another call's block.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -36,7 +36,12 @@ pub(super) struct Answer {
 pub(super) enum Claim {
     Nowhere,
     Server(Stub),
-    Stock { hash: u64, until: u64 },
+    /// `fetched` is the part that the server charged for this call alone, which goes back there.
+    Stock {
+        hash: u64,
+        until: u64,
+        fetched: Option<(Stub, u64)>,
+    },
     LocalShare(Box<Receipt>),
 }
 

@@ -1,7 +1,8 @@
 //! Which server owns each slot. A single server owns them all.
 //!
 //! The `redis` crate's Cluster client is not used: it sends a command again after losing a
-//! connection, which would charge twice, and it does not say which node is away.
+//! connection, which would charge twice. One retry count governs that and redirects alike, so
+//! turning it off would fail calls whenever a slot moves. Nor does it say which node is away.
 
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};

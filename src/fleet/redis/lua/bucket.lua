@@ -105,15 +105,13 @@ local function bucket_gauge()
   end
 
   local function refund(tokens, charged, keeps_turns, its_life, ...)
-    if debt + debt_part == 0 then return end
-    if life == its_life then
-      local back, back_part = returnable(tokens, charged, keeps_turns, ...)
-      debt, debt_part = amount(debt - back, debt_part - back_part)
-      level, level_part = amount(level - back, level_part - back_part)
-    end
-    -- Every refund counts in full, as in the in-process engine, so that the two agree. A count
-    -- that could no longer be exact ends the life.
-    refunded = refunded + tokens
+    if debt + debt_part == 0 or life ~= its_life then return end
+    local back, back_part = returnable(tokens, charged, keeps_turns, ...)
+    debt, debt_part = amount(debt - back, debt_part - back_part)
+    level, level_part = amount(level - back, level_part - back_part)
+    -- Rounded up, as in the in-process engine, so that the two agree. A count that could no longer
+    -- be exact ends the life.
+    refunded = refunded + back + (back_part > 0 and 1 or 0)
     if refunded > 2 * FULL then life, refunded = first_life, 0 end
     save()
   end

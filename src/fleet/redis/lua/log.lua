@@ -62,6 +62,15 @@ local function log_gauge()
     return used > 0 and latest + period - now or 0
   end
 
+  -- A list is written before it gets its expiry, and a script that fails is not rolled back.
+  local function expire()
+    local answer = redis.pcall('PEXPIRE', key, millis_to_keep(recovery()))
+    if type(answer) == 'table' then
+      call('DEL', key)
+      error(answer)
+    end
+  end
+
   local function add(cost, fresh_life)
     local is_new = used == 0
     if is_new then life, total = fresh_life, 0 end
@@ -74,7 +83,7 @@ local function log_gauge()
     total, used = (total + cost) % WRAP, used + cost
     local entry = pack(LAYOUT, VERSION, life, latest, before_latest, total)
     if merges then call('LSET', key, '-1', entry) else call('RPUSH', key, entry) end
-    call('PEXPIRE', key, millis_to_keep(recovery()))
+    expire()
     -- Entries with a full debt behind them change no decision.
     if used > FULL then
       local index, _, before = last_above(FULL / 2)
@@ -103,7 +112,7 @@ local function log_gauge()
       call('RPUSH', key, pack(LAYOUT, VERSION, life, time, (from - back) % WRAP, (to - back) % WRAP))
     end
     load(key, LOG, capacity, period)
-    if used > 0 then call('PEXPIRE', key, millis_to_keep(recovery())) else call('DEL', key) end
+    if used > 0 then expire() else call('DEL', key) end
   end
 
   return { load, remaining, wait, recovery, add, refund }
