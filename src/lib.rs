@@ -40,3 +40,14 @@ pub use table::WhenFull;
 #[cfg(feature = "tiers")]
 pub use tiers::{InTier, Tier, TieredBuilder, TieredLimiter, Tiers};
 pub use wait::Wait;
+
+/// Runs the examples in `docs/`.
+#[cfg(all(doctest, feature = "axum", feature = "redis", feature = "serde"))]
+mod pages {
+    #[doc = include_str!("../docs/algorithms.md")]
+    mod algorithms {}
+    #[doc = include_str!("../docs/fleet.md")]
+    mod fleet {}
+    #[doc = include_str!("../docs/http.md")]
+    mod http {}
+}

@@ -4,6 +4,7 @@ mod batches;
 mod buckets;
 mod changes;
 mod extremes;
+mod figure;
 mod full_table;
 mod groups;
 mod log_memory;
