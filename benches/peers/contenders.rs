@@ -167,6 +167,8 @@ impl Setup {
         }
         // Twice the keys, so that no shard evicts before the map as a whole is full.
         let eviction = rate_net::Eviction::capacity((2 * self.keys).max(1 << 16));
+        // Its default refuses newcomers in a flood. This is how dripgate's default behaves.
+        let eviction = eviction.with_overflow(rate_net::Overflow::Forget);
         let limiter = builder.shards(Self::shards()).eviction(eviction).build();
         each(move |key: &K| key.ask(&limiter))
     }

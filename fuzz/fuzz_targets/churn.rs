@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use dripgate::{DirectLimiter, Limiter, ManualClock, Outcome, Policy, WhenFull};
+use dripgate::{Limiter, ManualClock, Outcome, Policy, WhenFull};
 use libfuzzer_sys::fuzz_target;
 
 const POLICIES: [&str; 7] = [
@@ -28,8 +28,9 @@ fuzz_target!(|input: &[u8]| {
     let clock = ManualClock::new();
     let builder = Limiter::<u8>::builder(policy).max_keys(4).max_log_entries(24);
     let limiter = builder.when_full(when_full).clock(clock.clone()).build().unwrap();
-    let alone = || DirectLimiter::builder(policy).clock(clock.clone()).build().unwrap();
-    // Built now, so that all count from the same instant.
+    // All round to the same nanosecond only if they count from one instant. So they are built now,
+    // and keyed, since resetting a `DirectLimiter` starts its count anew.
+    let alone = || Limiter::<u8>::builder(policy).max_keys(1).clock(clock.clone()).build().unwrap();
     let own: HashMap<_, _> = (0..KEYS).map(|key| (key, alone())).collect();
 
     let mut turned_away = 0;
@@ -38,7 +39,7 @@ fuzz_target!(|input: &[u8]| {
         let (key, cost) = (key % KEYS, u64::from(action % 6));
         if action >= 250 {
             limiter.reset(&key);
-            own[&key].reset();
+            own[&key].reset(&key);
             continue;
         }
         let decision = limiter.check_n(&key, cost);
@@ -46,12 +47,12 @@ fuzz_target!(|input: &[u8]| {
             assert_eq!(decision.retry_after(), None);
             turned_away += 1;
         } else if when_full == WhenFull::Refuse || limiter.stats().early_evictions == 0 {
-            assert_eq!(decision, own[&key].check_n(cost));
+            assert_eq!(decision, own[&key].check_n(&key, cost));
         } else if decision.is_allowed() {
-            let _ = own[&key].charge(cost);
+            let _ = own[&key].charge(&key, cost);
         } else if !policy.to_string().ends_with("from-first") {
             // An evicted key's own window may open at another time, so that one is left out.
-            assert!(!own[&key].peek_n(cost).is_allowed(), "key {key} paid for another");
+            assert!(!own[&key].peek_n(&key, cost).is_allowed(), "key {key} paid for another");
         }
     }
     let stats = limiter.stats();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use dripgate::{Algorithm, DirectLimiter, ManualClock, Policy};
 
 /// Calls in each second: a burst on either side of a window's end, then a steady overload.
-const CALLS: &str = "1     9 9        1111111111111111111111111     ";
+const CALLS: &str = "1     9 9        1111111111111111111111111        ";
 const POLICIES: [(&str, &str); 6] = [
     ("token bucket", "6/10s"),
     ("leaky bucket", "leaky-bucket 6/10s"),
