@@ -10,6 +10,7 @@ use std::time::Duration;
 #[cfg(feature = "tokio")]
 pub use self::tokio::TokioClock;
 use crate::policy::Algorithm;
+use crate::sync::hint;
 pub use manual::ManualClock;
 pub(crate) use system::SLACK;
 use system::SystemClock;
@@ -62,7 +63,10 @@ impl Clock {
     pub(crate) fn glance(&self, algorithm: Algorithm) -> u64 {
         match &self.0 {
             Source::System(clock) => clock.glance(algorithm.follows_calendar()),
-            _ => self.now(algorithm),
+            _ => {
+                hint::rarely();
+                self.now(algorithm)
+            }
         }
     }
 

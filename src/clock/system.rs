@@ -79,7 +79,10 @@ impl SystemClock {
 
     #[inline(always)]
     pub(super) fn glance(&self, calendar: bool) -> u64 {
-        let Some(counter) = &self.counter else { return self.now(calendar) };
+        let Some(counter) = &self.counter else {
+            hint::rarely();
+            return self.now(calendar);
+        };
         let counted = counter.nanos();
         if !calendar {
             return counted.wrapping_add(self.counter_offset);

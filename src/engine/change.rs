@@ -1,7 +1,7 @@
 //! Changing the policy while checks go on, and forgetting keys.
 
+use super::Engine;
 use super::terms::View;
-use super::{Engine, Words};
 use crate::algorithm::{WordGauge, with_gauge};
 use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
@@ -56,29 +56,24 @@ impl Engine {
     /// Brings everything stored into the epoch of `view` (P4).
     pub(super) fn sweep(&self, view: &View) {
         let (rule, seal) = (&view.terms.rule, view.version.seal());
-        match &self.words {
-            Words::Lone(lone) => loop {
-                let entry = Entry::lone(&lone.0);
-                if !view.is_stale(entry.payload())
-                    || entry.replace(view.open(entry.payload()) ^ seal)
-                {
-                    break;
+        if let Some(table) = self.table() {
+            table.sweep(|payload| {
+                let state = view.open(payload);
+                if !view.is_stale(payload) {
+                    Swept::Keep
+                // At time zero, a state shows all that it held at the switch.
+                } else if with_gauge!(rule, state, 0, |gauge| gauge.used()) == 0 {
+                    Swept::Free
+                } else {
+                    Swept::Replace(state ^ seal)
                 }
-            },
-            Words::Keyed(table) => {
-                let revise = |payload| {
-                    let state = view.open(payload);
-                    if !view.is_stale(payload) {
-                        Swept::Keep
-                    // At time zero, a state shows all that it held at the switch.
-                    } else if with_gauge!(rule, state, 0, |gauge| gauge.used()) == 0 {
-                        Swept::Free
-                    } else {
-                        Swept::Replace(state ^ seal)
-                    }
-                };
-                if let Some(table) = table.get() {
-                    table.sweep(revise);
+            });
+        } else {
+            loop {
+                let entry = Entry::lone(&self.lone.0);
+                let payload = entry.payload();
+                if !view.is_stale(payload) || entry.replace(view.open(payload) ^ seal) {
+                    break;
                 }
             }
         }

@@ -12,7 +12,8 @@ use crate::algorithm::{Gauge, Outcome, Request, WordGauge, grant, per_algorithm,
 use crate::clock::SLACK;
 use crate::decision::Decision;
 use crate::policy::Algorithm;
-use crate::table::Entry;
+use crate::sync::hint;
+use crate::table::{Entry, Lane};
 
 enum Miss {
     /// Another thread changed the word first.
@@ -30,7 +31,18 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) fn check_timed(&self, hash: u64, cost: u64, timing: &mut impl Timing) -> Decision {
-        match self.attempt(hash, cost, timing) {
+        self.check_in(hash, Lane::home(hash), cost, timing)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_in(
+        &self,
+        hash: u64,
+        lane: Lane,
+        cost: u64,
+        timing: &mut impl Timing,
+    ) -> Decision {
+        match self.attempt(hash, lane, cost, timing) {
             Ok(decision) => decision,
             Err(Miss::Wordless(version)) => {
                 self.check_wordless(hash, cost, timing.hand_over(), version)
@@ -42,12 +54,12 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn check_again(&self, hash: u64, cost: u64, at: Option<u64>, mut miss: Miss) -> Decision {
-        let backoff = Backoff::new();
+        let (backoff, lane) = (Backoff::new(), Lane::home(hash));
         while let Miss::Raced = miss {
             backoff.spin();
             let attempted = match at {
-                Some(now) => self.attempt(hash, cost, &mut Given(now)),
-                None => self.attempt(hash, cost, &mut Fresh),
+                Some(now) => self.attempt(hash, lane, cost, &mut Given(now)),
+                None => self.attempt(hash, lane, cost, &mut Fresh),
             };
             match attempted {
                 Ok(decision) => return decision,
@@ -58,23 +70,29 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn attempt(&self, hash: u64, cost: u64, timing: &mut impl Timing) -> Result<Decision, Miss> {
+    fn attempt(
+        &self,
+        hash: u64,
+        lane: Lane,
+        cost: u64,
+        timing: &mut impl Timing,
+    ) -> Result<Decision, Miss> {
         let version = self.terms.version();
         if !version.is_steady() {
+            hint::rarely();
             return Err(Miss::NotSimple);
         }
-        let entry = self.find(hash).ok_or(Miss::Wordless(version))?;
-        match self.terms.steady_algorithm() {
-            // Tested first and apart, which spares the commonest case an indirect jump.
-            Algorithm::TokenBucket | Algorithm::Gcra => {
-                self.attempt_on(entry, Algorithm::TokenBucket, version, cost, timing)
-            }
-            other => per_algorithm!(
-                other,
-                |ALGORITHM| self.attempt_on(entry, ALGORITHM, version, cost, timing),
-                Err(Miss::Wordless(version))
-            ),
+        let entry = self.find(hash, lane).ok_or(Miss::Wordless(version))?;
+        // Loaded apart from the match below, which spares the commonest case an indirect jump.
+        if matches!(self.terms.steady_algorithm(), Algorithm::TokenBucket | Algorithm::Gcra) {
+            return self.attempt_on(entry, Algorithm::TokenBucket, version, cost, timing);
         }
+        hint::rarely();
+        per_algorithm!(
+            self.terms.steady_algorithm(),
+            |ALGORITHM| self.attempt_on(entry, ALGORITHM, version, cost, timing),
+            Err(Miss::Wordless(version))
+        )
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use crate::algorithm::{grant, per_algorithm, with_gauge};
 use crate::decision::Decision;
 use crate::log_store::{Keyed, Logged};
 use crate::policy::Algorithm;
-use crate::table::{Entry, Ledger, Vacancy};
+use crate::table::{Entry, Lane, Ledger, Vacancy};
 
 /// Due logs looked at per admitted call: more than one, so that cleaning outruns new keys.
 const CLEANING_STEPS: usize = 2;
@@ -74,7 +74,7 @@ impl Engine {
                     }
                     Some(evaluated.decision())
                 }
-                _ => match self.find(call.hash) {
+                _ => match self.find(call.hash, Lane::home(call.hash)) {
                     Some(entry) => {
                         self.decide_on(&view, call, entry, view.open(entry.payload()), stub)
                     }

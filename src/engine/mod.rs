@@ -20,7 +20,7 @@ use crate::error::{Error, ErrorKind};
 use crate::log_store::LogStore;
 use crate::policy::{Algorithm, Policy};
 use crate::sync::{AtomicU64, Mutex, Wakers};
-use crate::table::{Entry, Ledger, Table, WhenFull};
+use crate::table::{Entry, Lane, Ledger, Table, WhenFull};
 pub(crate) use change::Usage;
 pub(crate) use decide::{Call, Stub};
 pub(crate) use refund::{Return, TurnStatus};
@@ -59,18 +59,15 @@ impl Settings {
     }
 }
 
-/// Where state words live.
-enum Words {
-    /// Padded, so that charging it does not evict the policy from other cores' caches.
-    Lone(Box<CachePadded<(AtomicU64, Ledger)>>),
-    /// Allocated once a policy needs it, before that policy is announced. Checks only `get` it.
-    Keyed(OnceLock<Table>),
-}
-
 pub(crate) struct Engine {
     terms: LiveTerms,
     pub clock: Clock,
-    words: Words,
+    /// With keys: allocated once a policy needs it, before that policy is announced. Checks only
+    /// `get` it.
+    table: OnceLock<Table>,
+    /// Without keys: the one word. Padded, so that charging it does not evict the policy from other
+    /// cores' caches.
+    lone: CachePadded<(AtomicU64, Ledger)>,
     logs: OnceLock<Box<LogStore>>,
     pub settings: Settings,
     /// Held while the policy changes, by the changer only.
@@ -102,10 +99,8 @@ impl Engine {
     fn unprepared(policy: Policy, settings: Settings, clock: Clock) -> Self {
         Self {
             terms: LiveTerms::new(policy, clock.now(policy.algorithm())),
-            words: match settings.max_keys {
-                None => Words::Lone(Box::default()),
-                Some(_) => Words::Keyed(OnceLock::new()),
-            },
+            table: OnceLock::new(),
+            lone: CachePadded::default(),
             logs: OnceLock::new(),
             changing: Mutex::new(()),
             sleepers: Wakers::default(),
@@ -117,12 +112,12 @@ impl Engine {
     /// Allocates the store that `policy` needs, if it is not there yet.
     pub(crate) fn prepare(&self, policy: &Policy) -> Result<(), Error> {
         self.prepare_logs(policy);
-        if let (Words::Keyed(table), Some(max_keys)) = (&self.words, self.settings.max_keys)
+        if let Some(max_keys) = self.settings.max_keys
             && policy.algorithm().fits_a_word()
-            && table.get().is_none()
+            && self.table().is_none()
         {
             let allocated = Table::new(max_keys)?;
-            table.get_or_init(|| allocated);
+            self.table.get_or_init(|| allocated);
         }
         Ok(())
     }
@@ -155,18 +150,16 @@ impl Engine {
 
     #[inline(always)]
     fn table(&self) -> Option<&Table> {
-        match &self.words {
-            Words::Keyed(table) => table.get(),
-            Words::Lone(_) => None,
-        }
+        self.table.get()
     }
 
-    /// The key's state word, if it has one.
+    /// The key's state word, if it has one. It means something only under a policy that has words,
+    /// and then a missing table means that there are no keys.
     #[inline(always)]
-    fn find(&self, hash: u64) -> Option<Entry<'_>> {
-        match &self.words {
-            Words::Keyed(table) => table.get()?.find(hash),
-            Words::Lone(lone) => Some(Entry::lone(&lone.0)),
+    fn find(&self, hash: u64, likely: Lane) -> Option<Entry<'_>> {
+        match self.table() {
+            Some(table) => table.find(hash, likely),
+            None => Some(Entry::lone(&self.lone.0)),
         }
     }
 
@@ -177,10 +170,12 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn scout(&self, hash: u64) -> Lane {
+        self.table().map_or(Lane::default(), |table| table.scout(hash))
+    }
+
     fn ledger(&self, hash: u64) -> Option<&Ledger> {
-        match &self.words {
-            Words::Keyed(table) => table.get()?.ledger(hash),
-            Words::Lone(lone) => Some(&lone.1),
-        }
+        self.table().map_or(Some(&self.lone.1), |table| table.ledger(hash))
     }
 }

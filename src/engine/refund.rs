@@ -2,7 +2,7 @@
 
 use crossbeam_utils::Backoff;
 
-use super::{Engine, Stub, Words};
+use super::{Engine, Stub};
 use crate::algorithm::bucket::{Bucket, Refund};
 use crate::policy::Algorithm;
 use crate::table::Entry;
@@ -71,9 +71,9 @@ impl Engine {
     }
 
     fn revisit(&self, stub: &Stub) -> Option<Entry<'_>> {
-        match &self.words {
-            Words::Keyed(table) => table.get()?.revisit(stub.slot, stub.owner),
-            Words::Lone(lone) => Some(Entry::lone(&lone.0)),
+        match self.table() {
+            Some(table) => table.revisit(stub.slot, stub.owner),
+            None => Some(Entry::lone(&self.lone.0)),
         }
     }
 

@@ -12,11 +12,10 @@ use crate::decision::Decision;
 use crate::engine::{Engine, Settings, Shared};
 use crate::policy::Policy;
 use crate::sync::key_hasher;
+use crate::table::Lane;
 
-/// How many calls of a batch are hashed and prefetched ahead of the one being decided.
-const LOOKAHEAD: usize = 16;
-/// How many calls of a batch share one clock reading at most.
-const CALLS_PER_READING: usize = 64;
+/// How many calls of a batch are fetched together, and share one clock reading at most.
+const STRIDE: usize = 64;
 
 /// One limit for each key, in fixed memory. Clones are cheap and share their state.
 ///
@@ -119,26 +118,27 @@ impl<K: Hash + ?Sized> Limiter<K> {
     ) where
         K: 'k,
     {
-        let (engine, mut calls) = (&*self.engine, calls.into_iter().fuse());
-        let (mut ahead, mut reading) = ([(0, 0); LOOKAHEAD], Shared::default());
-        let (mut fetched, mut position) = (0, 0);
+        let (engine, mut calls) = (&*self.engine, calls.into_iter());
+        let (mut hashed, mut lanes) = ([(0, 0); STRIDE], [Lane::default(); STRIDE]);
+        let mut position = 0;
         loop {
-            while fetched < position + LOOKAHEAD
-                && let Some((key, cost)) = calls.next()
-            {
-                let hash = self.hasher.hash_one(key);
-                engine.prefetch(hash);
-                ahead[fetched % LOOKAHEAD] = (hash, cost);
-                fetched += 1;
+            let mut count = 0;
+            for (slot, (key, cost)) in hashed.iter_mut().zip(&mut calls) {
+                *slot = (self.hasher.hash_one(key), cost);
+                engine.prefetch(slot.0);
+                count += 1;
             }
-            if position == fetched {
+            for (lane, (hash, _)) in lanes.iter_mut().zip(&hashed[..count]) {
+                *lane = engine.scout(*hash);
+            }
+            let mut reading = Shared::default();
+            for (&(hash, cost), &lane) in hashed[..count].iter().zip(&lanes) {
+                decided(position, engine.check_in(hash, lane, cost, &mut reading));
+                position += 1;
+            }
+            if count < STRIDE {
                 return;
-            } else if position % CALLS_PER_READING == 0 {
-                reading = Shared::default();
             }
-            let (hash, cost) = ahead[position % LOOKAHEAD];
-            decided(position, engine.check_timed(hash, cost, &mut reading));
-            position += 1;
         }
     }
 

@@ -3,6 +3,11 @@
 
 use std::mem::MaybeUninit;
 
+/// Marks a branch whose registers and layout should give way to the other's.
+#[cold]
+#[inline]
+pub(crate) fn rarely() {}
+
 /// Starts loading the cache line that holds `value`.
 #[inline(always)]
 pub(crate) fn prefetch<T>(value: &T) {

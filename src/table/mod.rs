@@ -58,6 +58,17 @@ impl Counters {
     }
 }
 
+/// Where in its first bucket a key is looked for first. A wrong one costs only time.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lane(usize);
+
+impl Lane {
+    #[inline(always)]
+    pub(crate) fn home(hash: u64) -> Self {
+        Self(home_lane(hash))
+    }
+}
+
 /// What a sweep does with one live slot.
 pub(crate) enum Swept {
     Keep,
@@ -125,40 +136,53 @@ impl Table {
         }
     }
 
+    /// Where in its first bucket, which should have arrived by now, the key seems to be. If it is
+    /// not there, starts loading the second.
+    #[inline(always)]
+    pub(crate) fn scout(&self, hash: u64) -> Lane {
+        let lanes = self.bucket(self.first_bucket(hash)).map_or(0, |it| it.tagged_lanes(hash));
+        if lanes == 0
+            && let Some(second) = self.bucket(self.second_bucket(hash))
+        {
+            second.prefetch();
+        }
+        Lane(lanes.trailing_zeros() as usize % SLOTS)
+    }
+
     /// The key's live slot. A slot never moves, so a miss means that the key had none at some
     /// instant during the search.
     #[inline(always)]
-    pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
+    pub(crate) fn find(&self, hash: u64, Lane(likely): Lane) -> Option<Entry<'_>> {
         let index = self.first_bucket(hash);
         let bucket = self.bucket(index)?;
         bucket.prefetch();
-        let mut entry = bucket.read(index, home_lane(hash));
+        let mut entry = bucket.read(index, likely);
         while !entry.holds(hash) {
+            hint::rarely();
             // Read again here, because a slot's number comes back in a register.
             entry = self.read(self.search(hash)?)?;
         }
         Some(entry)
     }
 
-    /// The number of the key's live slot, wherever it is.
+    /// The number of a slot that seems to be the key's live one, wherever it is.
     #[inline(never)]
     fn search(&self, hash: u64) -> Option<usize> {
         let search_in = |index| {
             let bucket = self.bucket(index)?;
-            let mut lane = bucket.next_tagged(hash, 0)?;
-            while !bucket.read(index, lane).holds(hash) {
-                lane = bucket.next_tagged(hash, lane + 1)?;
+            let mut lanes = bucket.tagged_lanes(hash);
+            while lanes != 0 {
+                let lane = lanes.trailing_zeros() as usize;
+                if bucket.glimpse(lane).word() == Word::Live {
+                    return Some(index * SLOTS + lane);
+                }
+                lanes &= lanes - 1;
             }
-            Some(index * SLOTS + lane)
+            None
         };
         // The processor runs ahead to this while the first bucket is still on its way.
         self.bucket(self.second_bucket(hash))?.prefetch();
-        for index in [self.first_bucket(hash), self.second_bucket(hash)] {
-            if let Some(slot) = search_in(index) {
-                return Some(slot);
-            }
-        }
-        None
+        search_in(self.first_bucket(hash)).or_else(|| search_in(self.second_bucket(hash)))
     }
 
     #[inline(always)]
@@ -173,7 +197,7 @@ impl Table {
 
     /// Forgets the key.
     pub(crate) fn remove(&self, hash: u64) {
-        while self.find(hash).is_some_and(|entry| !entry.free()) {}
+        while self.find(hash, Lane::home(hash)).is_some_and(|entry| !entry.free()) {}
     }
 
     /// The refund ledger that the key shares with a few others.

@@ -69,17 +69,10 @@ impl Bucket {
         hint::prefetch(&self.0[SLOTS / 2]);
     }
 
-    /// The first lane from `from` on that seems tagged for the key.
-    #[inline(always)]
-    pub(super) fn next_tagged(&self, hash: u64, from: usize) -> Option<usize> {
-        // Relaxed: only a hint, since `read` loads the tag again.
-        (from..SLOTS).find(|&lane| is_for(self.0[lane].tag.load(Ordering::Relaxed), hash))
-    }
-
     /// A bit for each lane that seems tagged for the key, found without a branch.
     #[inline(always)]
     pub(super) fn tagged_lanes(&self, hash: u64) -> u32 {
-        // Relaxed: as in `next_tagged`.
+        // Relaxed: only a hint, since `read` loads the tag again.
         self.lanes_where(|slot| is_for(slot.tag.load(Ordering::Relaxed), hash))
     }
 
