@@ -2,6 +2,9 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+use crate::error::{Error, ErrorKind};
 
 /// A client's address as a key: an IPv4 address, or the network of an IPv6 address.
 ///
@@ -18,6 +21,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 /// assert_eq!(key("2001:db8::1").to_string(), "2001:db8::/64");
 /// assert_eq!(key("::ffff:192.0.2.1"), key("192.0.2.1"));
 /// ```
+///
+/// It parses from what it prints, also in a config file under the `serde` feature. An IPv6 address
+/// without a length is its /64. A listed IPv6 key matches only clients grouped by the same length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct AddressKey {
     network: IpAddr,
@@ -68,8 +74,45 @@ impl From<SocketAddr> for AddressKey {
 impl fmt::Display for AddressKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.network {
-            IpAddr::V6(network) if self.prefix < 128 => write!(f, "{network}/{}", self.prefix),
+            IpAddr::V6(network) => write!(f, "{network}/{}", self.prefix),
             address => write!(f, "{address}"),
         }
+    }
+}
+
+impl FromStr for AddressKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let key = match text.trim().split_once('/') {
+            None => text.trim().parse().ok().map(Self::new),
+            Some((address, bits)) => {
+                let key = |(address, bits)| (Self::with_ipv6_prefix(address, bits), bits);
+                let parsed = address.parse().ok().zip(bits.parse().ok()).map(key);
+                parsed.and_then(|(key, bits)| (key.prefix == bits).then_some(key))
+            }
+        };
+        key.ok_or_else(|| {
+            let shown: String = text.chars().take(64).collect();
+            let message = format!(
+                "{shown:?} is neither one IPv4 address nor an IPv6 network; write it as in \
+                 `192.0.2.1` or `2001:db8::/64`"
+            );
+            Error::new(ErrorKind::InvalidConfig, message)
+        })
+    }
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for AddressKey {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for AddressKey {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }

@@ -1,4 +1,29 @@
-#![doc = include_str!("../README.md")]
+//! A rate limiter for latency-critical servers: lock-free, exact, and fixed in memory.
+//!
+//! ```
+//! use dripgate::Limiter;
+//!
+//! let limiter = Limiter::<str>::new("10/s burst 50".parse()?);
+//! let decision = limiter.check("alice");
+//! assert!(decision.is_allowed());
+//! assert_eq!(decision.remaining(), 49);
+//! # Ok::<(), dripgate::Error>(())
+//! ```
+//!
+//! | to | start at | feature |
+//! |---|---|---|
+//! | choose an algorithm and a rate | [`Policy`] | |
+//! | limit each key, or everything together | [`Limiter`], [`DirectLimiter`] | |
+//! | correct a cost afterwards | [`Receipt`] | |
+//! | wait for a turn | [`Wait`] | `tokio` to `.await` |
+//! | combine limits | [`check_all`] | |
+//! | test without sleeping | [`ManualClock`] | |
+//! | give keys different limits | `TieredLimiter` | `tiers`; `serde` for a config file |
+//! | protect an HTTP or gRPC server | `http::RateLimitLayer` | `axum`, `tonic` or `tower`; `metrics` |
+//! | share a limit among instances | [`fleet`] | `redis` or `redis-tls` for a server |
+//!
+//! No feature is on by default. The manual is the package's `README.md` and `docs/`.
+
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod address;
@@ -40,6 +65,11 @@ pub use table::WhenFull;
 #[cfg(feature = "tiers")]
 pub use tiers::{InTier, Tier, TieredBuilder, TieredLimiter, Tiers};
 pub use wait::Wait;
+
+/// Runs the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
 
 /// Runs the examples in `docs/`.
 #[cfg(all(doctest, feature = "axum", feature = "redis", feature = "serde"))]

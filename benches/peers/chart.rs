@@ -54,7 +54,7 @@ pub fn draw(rows: &[Row]) -> String {
         parts.push(text(LEFT - 10.0, y + 4.0, "end", &format!("{}/{}", row.workload, row.threads)));
         parts.push(line((LEFT, y), (LEFT + PLOT_WIDTH, y)));
         parts.extend(row.paces.iter().enumerate().rev().map(|(n, pace)| dot(x_of(*pace), y, n)));
-        parts.push(text(850.0, y + 4.0, "end", &format!("{:.1}×", row.paces[0] / row.paces[1])));
+        parts.push(text(850.0, y + 4.0, "end", &format!("{:.1}×", row.lead)));
     }
     parts.push("</svg>\n".into());
     parts.join("\n")

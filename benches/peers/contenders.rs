@@ -81,6 +81,8 @@ pub struct Setup {
     /// The keys that each limiter is sized for.
     pub keys: usize,
     pub calls: Calls,
+    /// dripgate's `max_keys`.
+    pub max_keys: usize,
 }
 
 impl Setup {
@@ -96,7 +98,7 @@ impl Setup {
     }
 
     pub fn limiter<K>(&self) -> Limiter<K> {
-        Limiter::builder(self.policy).max_keys(self.keys).build().expect("memory for the table")
+        Limiter::builder(self.policy).max_keys(self.max_keys).build().expect("memory for the table")
     }
 
     /// Fewer shards slow the peers' maps under contention, and more do not speed them up.

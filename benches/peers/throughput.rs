@@ -14,6 +14,8 @@ pub struct Row {
     pub threads: usize,
     /// Median millions of checks per second, in the order of [`ALL`].
     pub paces: Vec<f64>,
+    /// dripgate's pace over the baseline's in the same round, which cancels slow drift; the median.
+    pub lead: f64,
 }
 
 struct Sweep<'a> {
@@ -81,10 +83,11 @@ impl Sweep<'_> {
                 pace
             });
 
+            let lead = median(runs[0].iter().zip(&runs[1]).map(|(ours, theirs)| ours / theirs));
             let paces: Vec<_> = runs.into_iter().map(median).collect();
-            let cells = [name, format!("**{:.2}**", paces[0] / paces[1])];
+            let cells = [name, format!("**{lead:.2}**")];
             self.table.row(cells.into_iter().chain(paces.iter().map(|pace| format!("{pace:.1}"))));
-            self.rows.push(Row { workload: workload.name, threads, paces });
+            self.rows.push(Row { workload: workload.name, threads, paces, lead });
         }
     }
 }

@@ -8,6 +8,8 @@ use crate::contenders::{Calls, Setup};
 /// Calls in one timed run, shared among its threads.
 pub const CALLS: usize = 1_000_000;
 pub const MILLION: usize = 1_000_000;
+/// dripgate's default `max_keys`, which a user with fewer keys has no reason to lower.
+const DEFAULT_KEYS: usize = 100_000;
 
 /// Admits every call, and refills so slowly that every key stays in debt.
 const ADMITS: &str = "1/min burst 30000000";
@@ -33,8 +35,14 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(name: &'static str, keys: usize, draw: Draw, calls: Calls) -> Self {
-        let setup = Setup { policy: ADMITS.parse().expect("a valid policy"), keys, calls };
-        Self { name, setup, draw }
+        let (policy, max_keys) = (ADMITS.parse().expect("a valid policy"), keys.max(DEFAULT_KEYS));
+        Self { name, setup: Setup { policy, keys, calls, max_keys }, draw }
+    }
+
+    /// With no more room in dripgate's table than the keys need.
+    fn tight(mut self) -> Self {
+        self.setup.max_keys = self.setup.keys;
+        self
     }
 
     pub fn under(mut self, policy: &str) -> Self {
@@ -51,6 +59,7 @@ impl Workload {
             Self::new("refused", 1, Uniform, Keyed).under(REFUSES),
             Self::new("leased", 1, Uniform, Leased),
             Self::new("uniform-1k", 1_000, Uniform, Keyed),
+            Self::new("tight-1k", 1_000, Uniform, Keyed).tight(),
             Self::new("zipf-1m", MILLION, Zipf, Keyed),
             Self::new("uniform-1m", MILLION, Uniform, Keyed),
             Self::new("uniform-10m", 10 * MILLION, Uniform, Keyed),

@@ -17,7 +17,8 @@ pub enum Outcome {
     Blocked,
     /// There is no room to remember the call, under [`WhenFull::Refuse`](crate::WhenFull::Refuse).
     TableFull,
-    /// The server that keeps a shared limit is away, and the limiter was told to refuse then.
+    /// The server that keeps a shared limit is away, and the limiter was told to refuse then, or
+    /// the cost is more than this instance's share.
     Unavailable,
 }
 

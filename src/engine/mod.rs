@@ -158,7 +158,7 @@ impl Engine {
     #[inline(always)]
     fn find(&self, hash: u64, likely: Lane) -> Option<Entry<'_>> {
         match self.table() {
-            Some(table) => table.find(hash, likely),
+            Some(table) => table.find_from(hash, likely),
             None => Some(Entry::lone(&self.lone.0)),
         }
     }

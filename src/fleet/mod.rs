@@ -17,7 +17,7 @@ mod sticky;
 
 #[cfg(feature = "redis")]
 pub use self::redis::{
-    RedisBuilder, RedisInTier, RedisLimit, RedisLimiter, RedisReceipt, RedisStore,
+    RedisAddress, RedisBuilder, RedisInTier, RedisLimit, RedisLimiter, RedisReceipt, RedisStore,
     RedisStoreBuilder, RedisTieredLimiter, WhenAway, acquire_all, check_all,
 };
 pub use key::StableKey;

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use super::operations::{management, operations};
-use super::{Builder, Limit};
+use super::operations::{lasting_operations, management, operations};
+use super::{Builder, Limit, Route};
 use crate::clock::Clock;
 use crate::engine::{Engine, Settings};
 use crate::policy::Policy;
@@ -41,6 +41,7 @@ impl DirectLimiter {
     }
 
     operations!();
+    lasting_operations!();
 
     /// This limit, to check together with others in [`check_all`](crate::check_all).
     #[inline]
@@ -53,6 +54,10 @@ impl DirectLimiter {
     #[inline(always)]
     pub(crate) fn route<R>(&self, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
         call(&self.engine, 0)
+    }
+
+    fn route_to(&self) -> Route {
+        self.route(Route::fixed)
     }
 }
 

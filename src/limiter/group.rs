@@ -171,6 +171,20 @@ impl<'a> Verdict<'a> {
     }
 }
 
+/// For `?` in a function whose error is a [`Decision`].
+impl From<Verdict<'_>> for Decision {
+    fn from(verdict: Verdict<'_>) -> Self {
+        verdict.decision
+    }
+}
+
+impl fmt::Display for Verdict<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.refused_by().map_or(Ok(()), |name| write!(f, "limit {name:?}: "))?;
+        self.decision.fmt(f)
+    }
+}
+
 /// Charges `cost` to every limit, or to none. It allocates nothing.
 ///
 /// ```
@@ -199,7 +213,8 @@ pub fn check_all<'a>(mut limits: impl AsMut<[Limit<'a>]>, cost: u64) -> Verdict<
     charge_all(limits, cost)
 }
 
-/// [`check_all`] with one [`Receipt`] for all the limits. The error is the refusal.
+/// [`check_all`] with one [`Receipt`] for all the limits. The error is the refusal. It borrows the
+/// limiter's name, so turn it into a [`Decision`] to return it: `.map_err(Decision::from)?`.
 pub fn acquire_all<'a>(
     mut limits: impl AsMut<[Limit<'a>]>,
     cost: u64,

@@ -6,8 +6,8 @@ use std::hash::Hash;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::operations::{management, operations};
-use super::{Builder, Limit};
+use super::operations::{lasting_operations, management, operations};
+use super::{Builder, Limit, Route};
 use crate::decision::Decision;
 use crate::engine::{Engine, Settings, Shared};
 use crate::policy::Policy;
@@ -85,6 +85,7 @@ impl<K: ?Sized> Limiter<K> {
 
 impl<K: Hash + ?Sized> Limiter<K> {
     operations!(key: &K);
+    lasting_operations!(key: &K);
 
     /// This key's limit, to check together with others in [`check_all`](crate::check_all).
     #[inline]
@@ -145,6 +146,10 @@ impl<K: Hash + ?Sized> Limiter<K> {
     #[inline(always)]
     fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
         call(&self.engine, self.hasher.hash_one(key))
+    }
+
+    fn route_to(&self, key: &K) -> Route {
+        self.route(key, Route::fixed)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::Route;
 use crate::algorithm::{Figures, Outcome, Request};
 use crate::decision::Decision;
 use crate::engine::{Call, Engine, Return, Stub};
@@ -25,12 +26,13 @@ use crate::engine::{Call, Engine, Return, Stub};
 /// Every token spent was first admitted by the limiter, so the long-run rate holds. But a token
 /// can be spent long after it was taken: with `n` leases, any span of time can see up to
 /// `n * (block - 1)` more than the policy alone allows, and as many can sit idle while others are
-/// refused. A change of policy reaches a lease with its next block.
+/// refused. A change of policy or tier reaches a lease with its next block.
 ///
 /// An admitted decision's `remaining` is the lease's own stock, and its times are zero.
 pub struct Lease {
+    route: Route,
+    /// Where the last block came from.
     engine: Arc<Engine>,
-    hash: u64,
     block: u64,
     stock: u64,
     /// The last block, which is where all of `stock` comes from.
@@ -38,8 +40,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(crate) fn new(engine: Arc<Engine>, hash: u64, block: u64) -> Self {
-        Self { engine, hash, block, stock: 0, stub: Stub::default() }
+    pub(crate) fn new(route: Route, block: u64) -> Self {
+        Self { engine: route.engine(), route, block, stock: 0, stub: Stub::default() }
     }
 
     /// Decides a call of cost 1.
@@ -65,9 +67,13 @@ impl Lease {
     /// Takes a block, or as much of one as there is, and spends `cost`.
     #[cold]
     fn restock(&mut self, cost: u64) -> Result<(), Decision> {
+        if let Some(engine) = self.route.moved_from(&self.engine) {
+            self.return_stock();
+            self.engine = engine;
+        }
         // The stock must not make an impossible cost possible.
         let least = if cost > self.engine.policy().burst() { cost } else { cost - self.stock };
-        let call = Call::new(self.hash, Request::Take { least, most: least.max(self.block) });
+        let call = Call::new(self.route.hash, Request::Take { least, most: least.max(self.block) });
         let mut stub = Stub::default();
         let decision = self.engine.decide(call, Some(&mut stub));
         if !decision.is_allowed() {
@@ -76,11 +82,15 @@ impl Lease {
         (self.stock, self.stub) = (stub.cost - least, stub);
         Ok(())
     }
+
+    fn return_stock(&mut self) {
+        self.engine.refund(&self.stub, Return::Tokens(std::mem::take(&mut self.stock)));
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.engine.refund(&self.stub, Return::Tokens(self.stock));
+        self.return_stock();
     }
 }
 

@@ -7,6 +7,7 @@ mod keyed;
 mod lease;
 pub(crate) mod operations;
 mod receipt;
+mod route;
 
 pub use builder::Builder;
 pub use direct::DirectLimiter;
@@ -15,3 +16,4 @@ pub use keyed::Limiter;
 pub use lease::Lease;
 pub(crate) use receipt::Charge;
 pub use receipt::Receipt;
+pub(crate) use route::Route;

@@ -16,8 +16,7 @@ macro_rules! operations {
         }
 
         /// [`check_n`](Self::check_n) at a time that the caller already has, which saves reading
-        /// the clock. Take `now` from [`Limiter::now`](crate::Limiter::now) or its like, once per
-        /// turn of an event loop.
+        /// the clock. Take `now` from [`now`](Self::now), once per turn of an event loop.
         ///
         /// A time that is stale by `s` can refuse a call that fits, makes waits up to `s` too
         /// long, and dates the charge `s` early, so a key can get `s` of refill twice after
@@ -97,16 +96,6 @@ macro_rules! operations {
             self.route($($key,)? |engine, hash| $crate::Receipt::request(engine, hash, request))
         }
 
-        /// Waits until a call of `cost` may go. See [`Wait`](crate::Wait).
-        pub fn wait(&self, $($key: $key_type,)? cost: u64) -> $crate::Wait {
-            self.route($($key,)? |engine, hash| $crate::Wait::new(engine.clone(), hash, cost))
-        }
-
-        /// A [`Lease`](crate::Lease) that takes `block` tokens at a time, for one thread to spend.
-        pub fn lease(&self, $($key: $key_type,)? block: u64) -> $crate::Lease {
-            self.route($($key,)? |engine, hash| $crate::Lease::new(engine.clone(), hash, block))
-        }
-
         /// Forgets what has been used. Receipts from before refund nothing.
         pub fn reset(&self $(, $key: $key_type)?) {
             self.route($($key,)? |engine, hash| engine.reset(hash))
@@ -114,6 +103,22 @@ macro_rules! operations {
     };
 }
 pub(crate) use operations;
+
+/// Defines the calls whose result goes on asking. The type supplies `route_to(key)`.
+macro_rules! lasting_operations {
+    ($($key:ident: $key_type:ty)?) => {
+        /// Waits until a call of `cost` may go. See [`Wait`](crate::Wait).
+        pub fn wait(&self, $($key: $key_type,)? cost: u64) -> $crate::Wait {
+            $crate::Wait::new(self.route_to($($key)?), cost)
+        }
+
+        /// A [`Lease`](crate::Lease) that takes `block` tokens at a time, for one thread to spend.
+        pub fn lease(&self, $($key: $key_type,)? block: u64) -> $crate::Lease {
+            $crate::Lease::new(self.route_to($($key)?), block)
+        }
+    };
+}
+pub(crate) use lasting_operations;
 
 /// Defines the calls on a whole limiter that has one `engine`.
 macro_rules! management {

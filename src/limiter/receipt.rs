@@ -123,7 +123,8 @@ impl Receipt {
         }
     }
 
-    /// Gives the whole charge back.
+    /// Gives the whole charge back. Reservations behind it keep their turns, so a later call can
+    /// get the same turn as one of them; [`cancel`](Self::cancel) allows for those.
     pub fn refund(self) {
         self.charges()
             .for_each(|charge| charge.engine.refund(&charge.stub, Return::Tokens(u64::MAX)));

@@ -77,8 +77,13 @@ impl LogStore {
     /// Whether [`make_room`](Self::make_room) could succeed, judged without changing anything.
     pub(crate) fn has_room(&self, shard: &Shard, hash: u64, rule: &Rule, now: u64) -> bool {
         let place = shard.log(hash).is_some() || shard.keys() < self.keys_per_shard;
+        let memory = || {
+            self.budget.left() > 0
+                || shard.has_spare_entry(hash, rule, now)
+                || self.others(shard.era()).any(|other| other.may_hold_recovered_key(rule, now))
+        };
         self.when_full == WhenFull::EvictLeastUsed
-            || place && (self.budget.left() > 0 || shard.has_spare_entry(hash, rule, now))
+            || place && memory()
             || shard.may_hold_recovered_key(rule, now)
     }
 
@@ -125,16 +130,17 @@ impl LogStore {
         if shard.log(hash).is_none() && shard.keys() >= self.keys_per_shard {
             return clean(shard) || evict(shard);
         }
-        // Idle shards would hold their memory for ever. Busy ones are skipped, never waited for.
-        let era = shard.era();
-        let others = || {
-            let unlocked = self.shards.iter().filter_map(|other| other.try_lock().ok());
-            unlocked.filter(move |other| other.era() == era)
-        };
+        // Idle shards would hold their memory for ever.
         clean(shard)
-            || others().any(|mut other| clean(&mut other))
+            || self.others(shard.era()).any(|mut other| clean(&mut other))
             || evict(shard)
-            || others().any(|mut other| evict(&mut other))
+            || self.others(shard.era()).any(|mut other| evict(&mut other))
+    }
+
+    /// The shards of `era` that no one has locked. Busy ones are skipped, never waited for.
+    fn others(&self, era: u64) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
+        let unlocked = self.shards.iter().filter_map(|other| other.try_lock().ok());
+        unlocked.filter(move |other| other.era() == era)
     }
 
     pub(crate) fn bytes(&self) -> usize {

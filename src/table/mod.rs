@@ -152,7 +152,13 @@ impl Table {
     /// The key's live slot. A slot never moves, so a miss means that the key had none at some
     /// instant during the search.
     #[inline(always)]
-    pub(crate) fn find(&self, hash: u64, Lane(likely): Lane) -> Option<Entry<'_>> {
+    pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
+        self.find_from(hash, Lane::home(hash))
+    }
+
+    /// [`find`](Self::find), looking in the `likely` lane first.
+    #[inline(always)]
+    pub(crate) fn find_from(&self, hash: u64, Lane(likely): Lane) -> Option<Entry<'_>> {
         let index = self.first_bucket(hash);
         let bucket = self.bucket(index)?;
         bucket.prefetch();
@@ -197,7 +203,7 @@ impl Table {
 
     /// Forgets the key.
     pub(crate) fn remove(&self, hash: u64) {
-        while self.find(hash, Lane::home(hash)).is_some_and(|entry| !entry.free()) {}
+        while self.find(hash).is_some_and(|entry| !entry.free()) {}
     }
 
     /// The refund ledger that the key shares with a few others.

@@ -1,6 +1,6 @@
 //! The limiter that routes each key to its tier.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 use std::fmt;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
@@ -13,8 +13,8 @@ use super::routes::{IfIncompatible, Planner, Routes};
 use crate::clock::Clock;
 use crate::engine::{Engine, Stats};
 use crate::error::Error;
-use crate::limiter::Limit;
-use crate::limiter::operations::operations;
+use crate::limiter::operations::{lasting_operations, operations};
+use crate::limiter::{Limit, Route};
 use crate::policy::Policy;
 use crate::sync::{key_hasher, unpoisoned};
 
@@ -139,9 +139,10 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
         &self.shared.name
     }
 
-    /// The time on the default tier's clock, for [`check_at`](Self::check_at).
-    pub fn now(&self) -> Duration {
-        Duration::from_nanos(self.shared.routes.load().default.now())
+    /// The time on the clock of the key's tier, for [`check_at`](Self::check_at). Calendar windows
+    /// and other algorithms keep different clocks, which can drift apart.
+    pub fn now(&self, key: &K) -> Duration {
+        self.route(key, |engine, _| Duration::from_nanos(engine.now()))
     }
 
     /// Each tier's name and [`Stats`], in order of name.
@@ -161,7 +162,7 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
     /// [`Limiter::set_policy`](crate::Limiter::set_policy), and a key that moves to another tier
     /// starts fresh there. It fails if that cannot be: when a tier or a key's own policy changes
     /// its algorithm or window length, or a tier its table. Changes to and from `unlimited` and
-    /// `blocked` are always accepted.
+    /// `blocked` are always accepted, and forget what was used.
     pub fn set_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
         self.update(IfIncompatible::Fail, |_| tiers)
     }
@@ -192,6 +193,8 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
         let (config, old) = (next(&updates.config), routes.load_full());
         let plan = Planner { old: Some(&old), if_incompatible, hasher, clock }.plan(&config)?;
         routes.store(Arc::new(plan.carry_out(Some(&old))?));
+        // A waiter's key may have moved.
+        old.engines().for_each(|engine| engine.sleepers.wake_all());
         updates.config = config;
         updates.retired.push(old);
         updates.retired.retain(|routes| Arc::strong_count(routes) > 1);
@@ -240,6 +243,25 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
     }
 }
 
+impl<K> TieredLimiter<K>
+where
+    K: ToOwned<Owned: Hash + Eq + Clone + Send + Sync> + Hash + Eq + ?Sized + 'static,
+{
+    lasting_operations!(key: &K);
+
+    fn route_to(&self, key: &K) -> Route {
+        self.route_to_in(None, key)
+    }
+
+    fn route_to_in(&self, tier: Option<&str>, key: &K) -> Route {
+        let hash = self.shared.hasher.hash_one(key);
+        let (limiter, tier, key) = (self.clone(), tier.map(String::from), key.to_owned());
+        Route::looked_up(hash, move || {
+            limiter.route_in(tier.as_deref(), key.borrow(), |engine, _| engine.clone())
+        })
+    }
+}
+
 /// A [`TieredLimiter`] with the tier chosen by the caller, from [`TieredLimiter::in_tier`].
 pub struct InTier<'a, 't, K: ToOwned + ?Sized> {
     limiter: &'a TieredLimiter<K>,
@@ -254,9 +276,25 @@ impl<'a, K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> InTier<'a, '
         self.limiter.limit_in(Some(self.tier), key)
     }
 
+    /// See [`TieredLimiter::now`].
+    pub fn now(&self, key: &K) -> Duration {
+        self.route(key, |engine, _| Duration::from_nanos(engine.now()))
+    }
+
     #[inline]
     fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
         self.limiter.route_in(Some(self.tier), key, call)
+    }
+}
+
+impl<K> InTier<'_, '_, K>
+where
+    K: ToOwned<Owned: Hash + Eq + Clone + Send + Sync> + Hash + Eq + ?Sized + 'static,
+{
+    lasting_operations!(key: &K);
+
+    fn route_to(&self, key: &K) -> Route {
+        self.limiter.route_to_in(Some(self.tier), key)
     }
 }
 

@@ -39,6 +39,11 @@ pub(super) struct Routes<O> {
 }
 
 impl<O> Routes<O> {
+    pub(super) fn engines(&self) -> impl Iterator<Item = &Arc<Engine>> {
+        let own = self.listed.iter().filter(|listed| listed.has_own_policy);
+        self.tiers.values().chain(own.map(|listed| &listed.engine))
+    }
+
     #[inline]
     pub(super) fn listed<K: Eq + ?Sized>(&self, hash: u64, key: &K) -> Option<&Listed<O>>
     where

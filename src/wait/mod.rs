@@ -14,7 +14,7 @@ use crate::algorithm::{Figures, Outcome, Patience, Request};
 use crate::clock::nanos;
 use crate::decision::Decision;
 use crate::engine::{Engine, TurnStatus};
-use crate::limiter::Receipt;
+use crate::limiter::{Receipt, Route};
 use crate::sync::Wakers;
 
 /// A call that waits until it may go. Finish it with [`blocking`](Self::blocking), or with
@@ -38,11 +38,11 @@ use crate::sync::Wakers;
 /// waiter sleeps until its retry time and asks again, in no particular order.
 ///
 /// The error is the refusal, when waiting cannot help or cannot meet the deadline. Waiters follow
-/// a change of policy at once, and work under `ManualClock` and `TokioClock`.
+/// a change of policy or tier at once, and work under `ManualClock` and `TokioClock`.
 #[must_use = "nothing is reserved or waited for until `blocking` or `.await`"]
 pub struct Wait {
-    /// The call, until it is admitted.
-    asking: Option<(Arc<Engine>, u64, u64)>,
+    /// The key and the cost, unless the wait began with a receipt or has ended.
+    call: Option<(Route, u64)>,
     /// The reservation, until its turn.
     receipt: Option<Receipt>,
     patience: Option<Duration>,
@@ -63,17 +63,17 @@ enum Progress {
 }
 
 impl Wait {
-    pub(crate) fn new(engine: Arc<Engine>, hash: u64, cost: u64) -> Self {
-        Self::starting(Some((engine, hash, cost)), None)
+    pub(crate) fn new(route: Route, cost: u64) -> Self {
+        Self::starting(Some((route, cost)), None)
     }
 
     pub(crate) fn for_turn(receipt: Receipt) -> Self {
         Self::starting(None, Some(receipt))
     }
 
-    fn starting(asking: Option<(Arc<Engine>, u64, u64)>, receipt: Option<Receipt>) -> Self {
+    fn starting(call: Option<(Route, u64)>, receipt: Option<Receipt>) -> Self {
         Self {
-            asking,
+            call,
             receipt,
             patience: None,
             deadline: None,
@@ -99,6 +99,7 @@ impl Wait {
             let (engine, nanos) = match self.look() {
                 Ok(pending) => pending,
                 Err(result) => {
+                    self.call = None;
                     self.unwatch();
                     return Progress::Done(result);
                 }
@@ -115,19 +116,17 @@ impl Wait {
     /// The engine that holds the call up and for how long, or else the wait's result.
     #[allow(clippy::result_large_err, reason = "the result is moved straight to the caller")]
     fn look(&mut self) -> Result<(Arc<Engine>, u64), Result<Receipt, Decision>> {
-        if let Some((engine, hash, cost)) = self.asking.take() {
-            let deadline = self.deadline_on(&engine);
+        self.leave_old_tier();
+        if let (Some((route, cost)), None) = (&self.call, &self.receipt) {
+            let (engine, hash, cost) = (route.engine(), route.hash, *cost);
+            let (deadline, left) = self.deadline_on(&engine);
             let request = Request::Reserve { cost, patience: Patience::Until(deadline) };
             match Receipt::request(&engine, hash, request) {
                 Ok(receipt) if receipt.delay().is_zero() => return Err(Ok(receipt)),
                 Ok(receipt) => self.receipt = Some(receipt),
                 Err(refusal) => {
-                    let retry = refusal.retry_after().map(nanos);
-                    let retry =
-                        retry.filter(|retry| engine.now().saturating_add(*retry) <= deadline);
-                    let retry = retry.ok_or(Err(refusal))?;
-                    self.asking = Some((engine.clone(), hash, cost));
-                    return Ok((engine, retry));
+                    let retry = refusal.retry_after().map(nanos).filter(|retry| *retry <= left);
+                    return retry.map(|retry| (engine, retry)).ok_or(Err(refusal));
                 }
             }
         }
@@ -145,17 +144,28 @@ impl Wait {
         }
     }
 
+    /// Gives up a turn in a tier that the key has left.
+    fn leave_old_tier(&mut self) {
+        let Some((route, _)) = &self.call else { return };
+        let has_moved = |receipt: &mut Receipt| {
+            receipt.charges().any(|charge| route.moved_from(&charge.engine).is_some())
+        };
+        if let Some(receipt) = self.receipt.take_if(has_moved) {
+            receipt.cancel();
+        }
+    }
+
     /// The charge whose turn is furthest off. One that a replaced policy has voided is made anew.
     fn holdup(&mut self, receipt: &mut Receipt) -> Result<Option<(Arc<Engine>, u64)>, Decision> {
         let mut furthest: Option<(Arc<Engine>, u64)> = None;
         for charge in receipt.charges_mut() {
-            let deadline = self.deadline_on(&charge.engine);
+            let (deadline, left) = self.deadline_on(&charge.engine);
             let wait = match charge.engine.turn_status(&charge.stub) {
                 TurnStatus::Due => 0,
                 TurnStatus::After(wait) => wait,
                 TurnStatus::Void => charge.renew(deadline)?,
             };
-            if wait > 0 && charge.engine.now().saturating_add(wait) > deadline {
+            if wait > left {
                 let figures =
                     Figures { retry_after: wait, reset_after: wait, ..Figures::default() };
                 return Err(Decision::new(Outcome::Limited, figures));
@@ -167,9 +177,13 @@ impl Wait {
         Ok(furthest)
     }
 
-    fn deadline_on(&mut self, engine: &Engine) -> u64 {
-        let deadline = |patience| engine.now().saturating_add(nanos(patience));
-        *self.deadline.get_or_insert_with(|| self.patience.map_or(u64::MAX, deadline))
+    /// The deadline, and the time left. Call it before working out a wait: a later reading would
+    /// count the time in between twice.
+    fn deadline_on(&mut self, engine: &Engine) -> (u64, u64) {
+        let Some(patience) = self.patience else { return (u64::MAX, u64::MAX) };
+        let now = engine.now();
+        let deadline = *self.deadline.get_or_insert(now.saturating_add(nanos(patience)));
+        (deadline, deadline.saturating_sub(now))
     }
 
     fn watch(&mut self, engine: &Arc<Engine>, waker: &Waker) {

@@ -18,6 +18,7 @@ fn a_refusal_by_one_limit_charges_no_other_in_either_order() {
             };
             both(0.0).decision().passes();
             assert_eq!(both(0.0).refused_by(), Some("quick"));
+            assert!(both(0.0).to_string().starts_with("limit \"quick\": over the rate limit"));
             both(1.0).decision().passes();
         }
     }

@@ -59,3 +59,14 @@ fn ordinary_calls_give_back_idle_keys_memory() {
     assert!(idle.bytes < busy / 5, "{idle:?} against {busy}");
     assert_eq!(idle.early_evictions, 0);
 }
+
+#[test]
+fn a_peek_counts_on_memory_that_recovered_keys_hold_in_other_shards() {
+    let rig = Rig::tuned("sliding-log 2/min", |builder| {
+        builder.max_keys(100_000).max_log_entries(2).when_full(WhenFull::Refuse)
+    });
+    rig.check(0.0, 1).passes();
+    let newcomers = || (0..50).map(|number| format!("newcomer {number}"));
+    newcomers().for_each(|key| _ = rig.at(59.0).peek(&key).is(Outcome::TableFull));
+    newcomers().for_each(|key| _ = rig.at(60.0).peek(&key).passes());
+}

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use dripgate::{ErrorKind, ManualClock, Outcome, Policy, Tier, TieredLimiter, Tiers};
+use dripgate::{AddressKey, ErrorKind, ManualClock, Outcome, Policy, Tier, TieredLimiter, Tiers};
 
 use crate::rig::{Expect, policy};
 
@@ -149,4 +149,57 @@ fn a_policy_is_stored_as_its_text() {
     let stored = toml::Value::try_from(policy("5 per 10 seconds burst 7")).unwrap();
     assert_eq!(stored.as_str(), Some("token-bucket 5/10s burst 7"));
     assert_eq!(stored.try_into::<Policy>().unwrap(), policy("5/10s burst 7"));
+}
+
+#[test]
+fn a_lease_follows_its_key_to_another_tier() {
+    let limiter = limiter();
+    let mut lease = limiter.lease("alice", 4);
+    lease.check().passes().leaving(3);
+    limiter.update_tiers(|tiers| _ = tiers.assign_policy("alice", Policy::blocked())).unwrap();
+    lease.check_n(4).is(Outcome::Blocked);
+    lease.check().is(Outcome::Blocked);
+
+    limiter.update_tiers(|tiers| _ = tiers.unassign("alice")).unwrap();
+    assert_eq!((0..9).filter(|_| lease.check().is_allowed()).count(), 2);
+    limiter.in_tier("paid").lease("alice", 9).check().passes().leaving(8);
+}
+
+#[test]
+fn a_waiter_follows_its_key_to_another_tier() {
+    for (key, next, outcome) in [
+        ("anyone", "blocked", Outcome::Blocked),
+        ("anyone", "9/min", Outcome::Allowed),
+        ("bob", "blocked", Outcome::Blocked),
+        ("bob", "unlimited", Outcome::Allowed),
+    ] {
+        let clock = ManualClock::new();
+        let limiter = TieredLimiter::<str>::builder(tiers(CONFIG)).clock(clock.clone());
+        let limiter = limiter.build().unwrap();
+        assert!(limiter.take_up_to(key, 99) > 0);
+        let wait = limiter.wait(key, 1);
+        let waiter = thread::spawn(move || wait.blocking().map(|receipt| receipt.decision()));
+        while clock.waiters() == 0 {
+            thread::yield_now();
+        }
+        limiter.update_tiers(|tiers| _ = tiers.assign_policy(key, policy(next))).unwrap();
+        waiter.join().unwrap().unwrap_or_else(|refusal| refusal).is(outcome);
+    }
+}
+
+#[test]
+fn a_file_lists_addresses() {
+    let config = "default = 'all'\ntiers.all = '2/min'\n[keys]\n\
+                  '192.0.2.1' = 'blocked'\n'2001:DB8::/64' = 'blocked'";
+    let limiter = TieredLimiter::<AddressKey>::new(toml::from_str(config).unwrap()).unwrap();
+    for (client, passes) in [("::ffff:192.0.2.1", false), ("2001:db8::7", false), ("::1", true)] {
+        let key = AddressKey::new(client.parse().unwrap());
+        assert_eq!(limiter.check(&key).is_allowed(), passes, "{client}");
+    }
+    for text in ["192.0.2.1", "2001:db8::/48", "2001:db8::1/128"] {
+        assert_eq!(text.parse::<AddressKey>().unwrap().to_string(), text);
+    }
+    for text in ["192.0.2.0/24", "2001:db8::/129", "::/", "example"] {
+        assert!(text.parse::<AddressKey>().unwrap_err().to_string().contains(text));
+    }
 }

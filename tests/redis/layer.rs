@@ -6,6 +6,7 @@ use std::time::Duration;
 use dripgate::fleet::{RedisLimiter, RedisTieredLimiter, WhenAway};
 use dripgate::http::{RateLimitLayer, Rule};
 use dripgate::{AddressKey, ManualClock, Tiers};
+use futures_util::FutureExt;
 use http::{HeaderName, Request, Response, StatusCode};
 use tower::{Layer, ServiceExt, service_fn};
 
@@ -97,6 +98,16 @@ async fn a_client_that_leaves_the_queue_gives_its_turn_back() {
         () = is_queued => {}
     }
     assert_eq!(queue.peek("alice").await.remaining(), 4);
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_before_the_server_answers_gives_its_turn_back() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let queue = limiter(&store_on(&server, &clock).await, "api", "leaky-bucket 1/h queue 5");
+    let layer = RateLimitLayer::new(Rule::by_header(queue.clone(), API_KEY));
+    assert_eq!(get(&layer, "/", Some("alice")).await.0, 200);
+    assert!(get(&layer, "/", Some("alice")).now_or_never().is_none());
+    crate::eventually("it is back", async || queue.peek("alice").await.remaining() == 4).await;
 }
 
 #[tokio::test]

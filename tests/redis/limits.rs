@@ -226,3 +226,17 @@ async fn calls_can_be_spawned_and_a_compound_key_borrowed() {
     });
     assert_eq!(calls.await.unwrap(), 0);
 }
+
+#[tokio::test]
+async fn cancelling_a_turn_refunds_the_groups_other_limits_in_full() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = store_on(&server, &clock).await;
+    let queue = limiter(&store, "queue", "leaky-bucket 1/h queue 5");
+    let hourly = limiter(&store, "hourly", "10/h");
+    let both = || [queue.limit("key").queued(), hourly.limit("key")];
+    assert!(check_all(both(), 1).await.is_allowed());
+    let waiting = acquire_all(both(), 1).await.unwrap();
+    assert!(hourly.check("key").await.is_allowed());
+    waiting.cancel();
+    assert_eq!(hourly.peek("key").await.remaining(), 8);
+}

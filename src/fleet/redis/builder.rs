@@ -11,6 +11,7 @@ use crate::engine::Settings;
 use crate::error::{Error, ErrorKind};
 use crate::fleet::Share;
 use crate::policy::{Algorithm, Policy};
+use crate::table::WhenFull;
 
 const LONGEST_NAME: usize = 200;
 
@@ -41,6 +42,8 @@ pub struct RedisBuilder<L, P> {
     instances: u32,
     block: Option<u64>,
     max_keys: usize,
+    /// For a plain limiter. A tier has its own.
+    pub(super) when_full: WhenFull,
     builds: PhantomData<fn() -> L>,
 }
 
@@ -54,6 +57,7 @@ impl<L, P> RedisBuilder<L, P> {
             instances: 1,
             block: None,
             max_keys: Settings::DEFAULT_MAX_KEYS,
+            when_full: WhenFull::default(),
             builds: PhantomData,
         }
     }

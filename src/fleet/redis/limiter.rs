@@ -17,6 +17,7 @@ use crate::fleet::StableKey;
 use crate::limiter::{DirectLimiter, Limiter};
 use crate::policy::Policy;
 use crate::sync::unpoisoned;
+use crate::table::WhenFull;
 
 /// One limit for each key, shared by every instance that gives it the same server and name.
 /// Clones are cheap and share their state.
@@ -68,14 +69,21 @@ impl Shared {
 }
 
 impl<K: ?Sized> RedisBuilder<RedisLimiter<K>, Policy> {
+    /// What happens to a new key when the local share has no room.
+    pub fn when_full(mut self, when_full: WhenFull) -> Self {
+        self.when_full = when_full;
+        self
+    }
+
     /// Makes the limiter, without a round trip. Fails on a bad setting, or a policy that the
     /// server's scripts cannot keep exactly.
     pub fn build(self) -> Result<RedisLimiter<K>, Error> {
+        let when_full = self.when_full;
         let (common, policy, instances) = self.finish()?;
         let clock = &common.store.settings().clock;
         let max_keys = if common.when_away == WhenAway::LocalShare { common.max_keys } else { 1 };
         let local = Limiter::builder(local_share(policy, instances)?).max_keys(max_keys);
-        let local = local.name(&common.name).clock(clock.clone()).build()?;
+        let local = local.when_full(when_full).name(&common.name).clock(clock.clone()).build()?;
         let whole = DirectLimiter::builder(policy).clock(clock.clone()).build()?;
         let (salt, burst) = Default::default();
         let shared =

@@ -4,6 +4,7 @@
 //! store routes each call to a `Node`, which sends calls in batches over a `Link`. The algorithms
 //! are in `lua/`.
 
+mod address;
 mod builder;
 mod group;
 mod lease;
@@ -22,6 +23,7 @@ mod topology;
 #[cfg(feature = "tower")]
 mod tower;
 
+pub use address::RedisAddress;
 pub use builder::{RedisBuilder, WhenAway};
 pub use group::{RedisLimit, acquire_all, check_all};
 pub use limiter::RedisLimiter;

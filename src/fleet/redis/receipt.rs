@@ -119,8 +119,11 @@ impl RedisReceipt {
     /// Gives up a reserved turn. The cost comes back less whatever was reserved behind it, since
     /// those calls keep their turns.
     pub fn cancel(self) {
-        let has_turn = !self.delay().is_zero();
-        self.charges.into_iter().for_each(|charge| charge.refund(u64::MAX, has_turn));
+        for charge in self.charges {
+            // Where a limit gave no turn to wait for, nothing can be queued behind it.
+            let has_turn = !charge.answer.decision.delay().is_zero();
+            charge.refund(u64::MAX, has_turn);
+        }
     }
 }
 

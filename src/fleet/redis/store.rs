@@ -4,11 +4,12 @@ use std::fmt::{self, Display};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult};
+use redis::{ConnectionAddr, ConnectionInfo, RedisResult};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 
+use super::address::{RedisAddress, Resolve};
 use super::names::is_plain;
 use super::node::{Caller, Job};
 use super::script::{Call, Reply};
@@ -79,22 +80,21 @@ pub struct RedisStore(Arc<Topology>);
 impl RedisStore {
     /// Connects to one server, with the builder's defaults.
     ///
-    /// `server` is a URL such as `redis://user:password@host:6379/0` or `unix:///run/redis.sock`,
-    /// or the `redis` crate's `ConnectionInfo`. `rediss://` needs the `redis-tls` feature, and
-    /// makes `ring` the process's rustls provider unless one is installed already.
-    pub async fn connect(server: impl IntoConnectionInfo) -> Result<Self, Error> {
+    /// A `rediss://` URL needs the `redis-tls` feature, and makes `ring` the process's rustls
+    /// provider unless one is installed already.
+    pub async fn connect(server: impl RedisAddress) -> Result<Self, Error> {
         Self::builder(server).connect().await
     }
 
     /// Starts a store on one server, with other settings.
-    pub fn builder(server: impl IntoConnectionInfo) -> RedisStoreBuilder {
+    pub fn builder(server: impl RedisAddress) -> RedisStoreBuilder {
         RedisStoreBuilder { is_cluster: false, ..Self::cluster([server]) }
     }
 
     /// Starts a store on a Cluster. Any one of `seeds` is enough to find the other nodes.
-    pub fn cluster(seeds: impl IntoIterator<Item: IntoConnectionInfo>) -> RedisStoreBuilder {
+    pub fn cluster(seeds: impl IntoIterator<Item: RedisAddress>) -> RedisStoreBuilder {
         RedisStoreBuilder {
-            servers: seeds.into_iter().map(IntoConnectionInfo::into_connection_info).collect(),
+            servers: seeds.into_iter().map(|seed| Resolve::resolve(&seed)).collect(),
             is_cluster: true,
             prefix: "dripgate".into(),
             timeout: DEFAULT_TIMEOUT,

@@ -1,12 +1,16 @@
 //! The Redis limiters under the tower layer.
 
 use std::hash::Hash;
+use std::pin::Pin;
+
+use tokio::runtime::Handle;
 
 use super::names::Tag;
 use super::script::Ask;
 use super::target::Target;
 use super::{RedisLimiter, RedisReceipt, RedisTieredLimiter};
 use crate::address::AddressKey;
+use crate::decision::Decision;
 use crate::fleet::StableKey;
 use crate::http::backend::{
     self, Answer, Backend, RemoteReceipt, Ruling, StandIn, Standing, Subject,
@@ -39,13 +43,36 @@ fn locate<'a, K: ?Sized>(
     }
 }
 
+type Reserving = Pin<Box<dyn Future<Output = Result<RedisReceipt, Decision>> + Send>>;
+
+/// A reservation on its way. If the client leaves before the answer, the turn is given back.
+struct InFlight(Option<Reserving>, Handle);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        if let Some(reserving) = self.0.take() {
+            self.1.spawn(async { reserving.await.map(RedisReceipt::cancel) });
+        }
+    }
+}
+
+async fn reserve(target: Target, cost: u64) -> Result<RedisReceipt, Decision> {
+    let mut in_flight = InFlight(None, target.common.store.settings().runtime.clone());
+    let reserving = Box::pin(RedisReceipt::request(target, Ask::Reserve(cost)));
+    let answer = in_flight.0.insert(reserving).await;
+    in_flight.0 = None;
+    answer
+}
+
 fn rule_on(target: Target, cost: u64) -> Answer<'static> {
     Answer::Later(Box::pin(async move {
         let (name, policy) = (target.common.name.clone().into(), target.policy());
         let tier = target.tier().map(|tier| tier.to_owned().into());
-        let queues = policy.algorithm() == Algorithm::LeakyBucket;
-        let ask = if queues { Ask::Reserve(cost) } else { Ask::check(cost) };
-        let (decision, receipt) = match RedisReceipt::request(target, ask).await {
+        let answer = match policy.algorithm() {
+            Algorithm::LeakyBucket => reserve(target, cost).await,
+            _ => RedisReceipt::request(target, Ask::check(cost)).await,
+        };
+        let (decision, receipt) = match answer {
             Ok(receipt) => (receipt.decision(), Some(Box::new(receipt) as Box<dyn RemoteReceipt>)),
             Err(refusal) => (refusal, None),
         };
@@ -77,6 +104,11 @@ impl<K: StableKey + Hash + ?Sized + 'static> Backend<K> for RedisLimiter<K> {
     fn answer(&self, subject: Subject<'_, K>, ask: backend::Ask<'_>) -> Answer<'_> {
         rule_on(self.target_at(&locate(&self.local, &subject, ask), tag(&subject)), ask.cost)
     }
+
+    #[cfg(feature = "metrics")]
+    fn publish_metrics(&self) {
+        self.local.publish_metrics();
+    }
 }
 
 impl<K> KeyedLimiter<K> for RedisTieredLimiter<K> where
@@ -99,6 +131,11 @@ where
 
     fn lists(&self, key: &K) -> bool {
         self.is_assigned(key)
+    }
+
+    #[cfg(feature = "metrics")]
+    fn publish_metrics(&self) {
+        self.local.publish_metrics();
     }
 }
 
