@@ -92,7 +92,8 @@ fn addresses_are_unmapped_and_then_grouped() {
     let key = |text| AddressKey::new(address(text)).to_string();
     assert_eq!(key("::ffff:192.0.2.7"), "192.0.2.7");
     assert_eq!(key("2001:db8:1:2:aaaa::1"), "2001:db8:1:2::/64");
-    for (prefix, grouped) in [(0, "::/0"), (56, "2001:db8:1:200::/56"), (200, "2001:db8:1:2ff::1")]
+    for (prefix, grouped) in
+        [(0, "::/0"), (56, "2001:db8:1:200::/56"), (200, "2001:db8:1:2ff::1/128")]
     {
         let key = AddressKey::with_ipv6_prefix(address("2001:db8:1:2ff::1"), prefix);
         assert_eq!(key.to_string(), grouped);
