@@ -40,8 +40,8 @@ without 'the look for a twin before evicting' table::a_first_call_may_evict_but_
     table/insert.rs 'if in_debt && let' 'if false && let'
 without 'a clock reading after the word' table::threads_hold_different_clock_readings \
     engine/check.rs \
-    'let entry = self.find(hash, lane)' \
-    'let timing = &mut Given(self.clock.now(Algorithm::Gcra)); let entry = self.find(hash, lane)'
+    'let entry = self.find(hash, lookup)' \
+    'let timing = &mut Given(self.clock.now(Algorithm::Gcra)); let entry = self.find(hash, lookup)'
 without 'the binding' table::a_charge_races_reuse_by_a_lookalike table/slot.rs \
     'tag.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 8' '0'
 without 'the generation' operations::a_refund_races_reuse_by_the_same_key table/slot.rs \

@@ -8,6 +8,7 @@ pub(crate) mod bucket;
 pub(crate) mod counter;
 pub(crate) mod log;
 mod request;
+mod ring;
 mod rule;
 pub(crate) mod window;
 

@@ -10,10 +10,9 @@ use std::time::Duration;
 #[cfg(feature = "tokio")]
 pub use self::tokio::TokioClock;
 use crate::policy::Algorithm;
-use crate::sync::hint;
 pub use manual::ManualClock;
 pub(crate) use system::SLACK;
-use system::SystemClock;
+use system::{Shortcut, SystemClock};
 
 /// The last time there is, in the year 2262. It leaves a word's top bit free.
 pub(crate) const END_OF_TIME: u64 = i64::MAX as u64;
@@ -28,7 +27,11 @@ pub(crate) fn nanos(time: Duration) -> u64 {
 /// The default reads the processor's cycle counter where the kernel trusts it. The first one in a
 /// process calibrates that counter, which takes up to 200 ms.
 #[derive(Clone, Debug)]
-pub struct Clock(Source);
+pub struct Clock {
+    /// Apart from `source`, so that the commonest reading tests one word.
+    shortcut: Option<Shortcut>,
+    source: Source,
+}
 
 #[derive(Clone, Debug)]
 enum Source {
@@ -40,20 +43,21 @@ enum Source {
 
 impl Default for Clock {
     fn default() -> Self {
-        Self(Source::System(SystemClock::new()))
+        let clock = SystemClock::new();
+        Self { shortcut: clock.shortcut(), source: Source::System(clock) }
     }
 }
 
 impl From<ManualClock> for Clock {
     fn from(clock: ManualClock) -> Self {
-        Self(Source::Manual(clock))
+        Self { shortcut: None, source: Source::Manual(clock) }
     }
 }
 
 #[cfg(feature = "tokio")]
 impl From<TokioClock> for Clock {
     fn from(clock: TokioClock) -> Self {
-        Self(Source::Tokio(clock))
+        Self { shortcut: None, source: Source::Tokio(clock) }
     }
 }
 
@@ -61,18 +65,25 @@ impl Clock {
     /// The cheapest reading. It may be up to [`SLACK`] older than the loads before it.
     #[inline(always)]
     pub(crate) fn glance(&self, algorithm: Algorithm) -> u64 {
-        match &self.0 {
+        match (&self.shortcut, &self.source) {
+            (_, Source::System(clock)) if algorithm.follows_calendar() => clock.glance(true),
+            (Some(shortcut), _) => shortcut.nanos(),
+            _ => self.glance_without_shortcut(algorithm),
+        }
+    }
+
+    #[cfg_attr(target_arch = "x86_64", cold, inline(never))]
+    #[cfg_attr(not(target_arch = "x86_64"), inline(always))]
+    fn glance_without_shortcut(&self, algorithm: Algorithm) -> u64 {
+        match &self.source {
             Source::System(clock) => clock.glance(algorithm.follows_calendar()),
-            _ => {
-                hint::rarely();
-                self.now(algorithm)
-            }
+            _ => self.now(algorithm),
         }
     }
 
     /// A reading taken after every load before it.
     pub(crate) fn now(&self, algorithm: Algorithm) -> u64 {
-        match &self.0 {
+        match &self.source {
             Source::System(clock) => clock.now(algorithm.follows_calendar()),
             Source::Manual(clock) => clock.nanos(),
             #[cfg(feature = "tokio")]
@@ -81,7 +92,7 @@ impl Clock {
     }
 
     pub(crate) fn as_manual(&self) -> Option<&ManualClock> {
-        match &self.0 {
+        match &self.source {
             Source::Manual(clock) => Some(clock),
             _ => None,
         }

@@ -5,6 +5,7 @@
 //! clock, which NTP keeps true, and use the counter only to bridge up to a millisecond.
 
 use std::cell::Cell;
+use std::num::NonZeroU64;
 use std::sync::OnceLock;
 use std::time::{Instant, SystemTime};
 
@@ -30,6 +31,8 @@ struct Counter {
     /// Whole nanoseconds per tick, and 2^-64ths: two multiplies side by side and no shift.
     whole: u64,
     fraction: u64,
+    /// Whether [`hint::ticks`] reads the same counter as `source`, whose reading is never inlined.
+    is_inline: bool,
 }
 
 impl Counter {
@@ -41,15 +44,34 @@ impl Counter {
         matches!(name.trim(), "tsc" | "arch_sys_counter").then(|| {
             let source = quanta::Clock::new();
             let per_tick = source.delta_as_nanos(0, 1 << 32);
-            Self { source, whole: per_tick >> 32, fraction: per_tick << 32 }
+            let is_inline = [hint::ticks(), source.raw(), hint::ticks()].is_sorted();
+            Self { source, whole: per_tick >> 32, fraction: per_tick << 32, is_inline }
         })
     }
 
     #[inline(always)]
     fn nanos(&self) -> u64 {
-        let ticks = self.source.raw();
-        let part = (u128::from(ticks) * u128::from(self.fraction)) >> 64;
-        ticks.wrapping_mul(self.whole).wrapping_add(part as u64)
+        let ticks = if self.is_inline { hint::ticks() } else { self.source.raw() };
+        ticks.wrapping_mul(self.whole).wrapping_add(times_fraction(ticks, self.fraction))
+    }
+}
+
+#[inline(always)]
+fn times_fraction(ticks: u64, fraction: u64) -> u64 {
+    ((u128::from(ticks) * u128::from(fraction)) >> 64) as u64
+}
+
+/// Unix time from a counter that can be read inline and ticks faster than once a nanosecond.
+#[derive(Clone, Debug)]
+pub(super) struct Shortcut {
+    fraction: NonZeroU64,
+    offset: u64,
+}
+
+impl Shortcut {
+    #[inline(always)]
+    pub(super) fn nanos(&self) -> u64 {
+        times_fraction(hint::ticks(), self.fraction.get()).wrapping_add(self.offset)
     }
 }
 
@@ -75,6 +97,11 @@ impl SystemClock {
             counter,
             started,
         }
+    }
+
+    pub(super) fn shortcut(&self) -> Option<Shortcut> {
+        let counter = self.counter.as_ref().filter(|it| it.is_inline && it.whole == 0)?;
+        Some(Shortcut { fraction: NonZeroU64::new(counter.fraction)?, offset: self.counter_offset })
     }
 
     #[inline(always)]

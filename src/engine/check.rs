@@ -7,13 +7,13 @@ use crossbeam_utils::Backoff;
 
 use super::terms::Version;
 use super::timing::{Fresh, Given, Timing};
-use super::{Call, Engine};
+use super::{Call, Engine, Lookup};
 use crate::algorithm::{Gauge, Outcome, Request, WordGauge, grant, per_algorithm, with_gauge};
 use crate::clock::SLACK;
 use crate::decision::Decision;
 use crate::policy::Algorithm;
 use crate::sync::hint;
-use crate::table::{Entry, Lane};
+use crate::table::Entry;
 
 enum Miss {
     /// Another thread changed the word first.
@@ -26,23 +26,18 @@ enum Miss {
 impl Engine {
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64) -> Decision {
-        self.check_timed(hash, cost, &mut Fresh)
-    }
-
-    #[inline(always)]
-    pub(crate) fn check_timed(&self, hash: u64, cost: u64, timing: &mut impl Timing) -> Decision {
-        self.check_in(hash, Lane::home(hash), cost, timing)
+        self.check_in(hash, Lookup::Either, cost, &mut Fresh)
     }
 
     #[inline(always)]
     pub(crate) fn check_in(
         &self,
         hash: u64,
-        lane: Lane,
+        lookup: Lookup,
         cost: u64,
         timing: &mut impl Timing,
     ) -> Decision {
-        match self.attempt(hash, lane, cost, timing) {
+        match self.attempt(hash, lookup, cost, timing) {
             Ok(decision) => decision,
             Err(Miss::Wordless(version)) => {
                 self.check_wordless(hash, cost, timing.hand_over(), version)
@@ -54,12 +49,16 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn check_again(&self, hash: u64, cost: u64, at: Option<u64>, mut miss: Miss) -> Decision {
-        let (backoff, lane) = (Backoff::new(), Lane::home(hash));
+        let (backoff, lookup) = (Backoff::new(), Lookup::Either);
+        if let Miss::Raced = miss {
+            // One step is shorter than a cache line's journey, so the winner would gain nothing.
+            backoff.spin();
+        }
         while let Miss::Raced = miss {
             backoff.spin();
             let attempted = match at {
-                Some(now) => self.attempt(hash, lane, cost, &mut Given(now)),
-                None => self.attempt(hash, lane, cost, &mut Fresh),
+                Some(now) => self.attempt(hash, lookup, cost, &mut Given(now)),
+                None => self.attempt(hash, lookup, cost, &mut Fresh),
             };
             match attempted {
                 Ok(decision) => return decision,
@@ -73,7 +72,7 @@ impl Engine {
     fn attempt(
         &self,
         hash: u64,
-        lane: Lane,
+        lookup: Lookup,
         cost: u64,
         timing: &mut impl Timing,
     ) -> Result<Decision, Miss> {
@@ -82,12 +81,13 @@ impl Engine {
             hint::rarely();
             return Err(Miss::NotSimple);
         }
-        let entry = self.find(hash, lane).ok_or(Miss::Wordless(version))?;
-        // Loaded apart from the match below, which spares the commonest case an indirect jump.
+        // The commonest algorithm gets a lookup of its own, and is spared an indirect jump.
         if matches!(self.terms.steady_algorithm(), Algorithm::TokenBucket | Algorithm::Gcra) {
+            let entry = self.find(hash, lookup).ok_or(Miss::Wordless(version))?;
             return self.attempt_on(entry, Algorithm::TokenBucket, version, cost, timing);
         }
         hint::rarely();
+        let entry = self.find(hash, lookup).ok_or(Miss::Wordless(version))?;
         per_algorithm!(
             self.terms.steady_algorithm(),
             |ALGORITHM| self.attempt_on(entry, ALGORITHM, version, cost, timing),

@@ -2,19 +2,14 @@
 
 use crossbeam_utils::Backoff;
 
-use super::Engine;
 use super::terms::{Version, View};
+use super::{Engine, Lookup};
 use crate::algorithm::bucket::{Bucket, Place};
-use crate::algorithm::log::{Log, Span};
 use crate::algorithm::{Figures, Grant, Outcome, Request, WordGauge};
 use crate::algorithm::{grant, per_algorithm, with_gauge};
 use crate::decision::Decision;
-use crate::log_store::{Keyed, Logged};
 use crate::policy::Algorithm;
-use crate::table::{Entry, Lane, Ledger, Vacancy};
-
-/// Due logs looked at per admitted call: more than one, so that cleaning outruns new keys.
-const CLEANING_STEPS: usize = 2;
+use crate::table::{Entry, Ledger, Vacancy};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
@@ -74,7 +69,7 @@ impl Engine {
                     }
                     Some(evaluated.decision())
                 }
-                _ => match self.find(call.hash, Lane::home(call.hash)) {
+                _ => match self.find(call.hash, Lookup::Either) {
                     Some(entry) => {
                         self.decide_on(&view, call, entry, view.open(entry.payload()), stub)
                     }
@@ -105,12 +100,7 @@ impl Engine {
                 Some(view) => self.decide_for_newcomer(&view.known_as(ALGORITHM), call(), None),
                 None => None,
             },
-            match self.terms.steady(version) {
-                Some(view) if view.terms.rule.algorithm == Algorithm::SlidingLog => {
-                    self.decide_in_log(&view, call(), None)
-                }
-                _ => None,
-            }
+            return self.check_in_log(hash, cost, at, version)
         );
         match decided {
             Some(decision) => decision,
@@ -199,38 +189,6 @@ impl Engine {
             table.cancel(&pending);
         }
         decision
-    }
-
-    #[inline(always)]
-    fn decide_in_log(&self, view: &View, call: Call, stub: Option<&mut Stub>) -> Option<Decision> {
-        static NEW_KEY: Log = Log::new();
-        let (store, rule) = (self.logs.get()?, &view.terms.rule);
-        let mut shard = store.lock(call.hash);
-        let now = self.time_under(view, call.at)?;
-        shard.enter_era(view.terms.era, &store.budget);
-
-        let keyed = shard.keyed_mut(call.hash);
-        let span = keyed.as_deref().map_or(&NEW_KEY, Keyed::log).span(rule, now);
-        let (grant, expired) = (grant(&span, call.request), span.first);
-        let figures_of = |span: &Span<'_>| Figures::read(span, now, call.request, grant);
-        let full = Decision::new(Outcome::TableFull, Figures::default());
-        if grant.cost == 0 || !call.charges {
-            let answer = Decision::new(grant.outcome, figures_of(&span));
-            let has_room = grant.cost == 0 || store.has_room(&shard, call.hash, rule, now);
-            return Some(if has_room { answer } else { full });
-        }
-        let charge = (rule, now, grant.cost);
-        let mut logged = keyed.and_then(|keyed| keyed.record(expired, charge, &store.budget));
-        if logged.is_none() {
-            logged = store.record_with_room_made(&mut shard, call.hash, charge);
-        }
-        let Some(Logged { id, time, log }) = logged else { return Some(full) };
-        let figures = figures_of(&log.unexpired(rule));
-        if let Some(stub) = stub {
-            (stub.cost, stub.owner, stub.window) = (grant.cost, id, time);
-        }
-        shard.clean(rule, now, CLEANING_STEPS, &store.budget);
-        Some(Decision::new(grant.outcome, figures))
     }
 }
 

@@ -6,6 +6,7 @@ mod check;
 mod decide;
 #[cfg(all(test, not(dripgate_loom)))]
 mod lock_freedom;
+mod logged;
 mod refund;
 mod stats;
 mod terms;
@@ -26,7 +27,7 @@ pub(crate) use decide::{Call, Stub};
 pub(crate) use refund::{Return, TurnStatus};
 pub use stats::Stats;
 use terms::LiveTerms;
-pub(crate) use timing::{Given, Shared};
+pub(crate) use timing::{Fresh, Given, Shared};
 
 /// Everything about a limiter that stays as it was built.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,6 +58,15 @@ impl Settings {
         let by_keys = self.max_keys.unwrap_or(1).saturating_mul(16);
         self.max_log_entries.unwrap_or(by_keys.max(Self::DEFAULT_LOG_ENTRIES))
     }
+}
+
+/// What a caller knows of where a word is. As a constant, it spares a check the other cases.
+#[derive(Clone, Copy)]
+pub(crate) enum Lookup {
+    Lone,
+    Keyed,
+    Scouted(Lane),
+    Either,
 }
 
 pub(crate) struct Engine {
@@ -156,10 +166,11 @@ impl Engine {
     /// The key's state word, if it has one. It means something only under a policy that has words,
     /// and then a missing table means that there are no keys.
     #[inline(always)]
-    fn find(&self, hash: u64, likely: Lane) -> Option<Entry<'_>> {
-        match self.table() {
-            Some(table) => table.find_from(hash, likely),
-            None => Some(Entry::lone(&self.lone.0)),
+    fn find(&self, hash: u64, lookup: Lookup) -> Option<Entry<'_>> {
+        match (lookup, self.table()) {
+            (Lookup::Lone, _) | (Lookup::Either, None) => Some(Entry::lone(&self.lone.0)),
+            (Lookup::Keyed | Lookup::Either, table) => table?.find(hash),
+            (Lookup::Scouted(lane), table) => table?.find_from(hash, lane),
         }
     }
 

@@ -4,8 +4,7 @@ use super::Engine;
 use crate::algorithm::{WordGauge, with_gauge};
 use crate::policy::Algorithm;
 use crate::sync::{AtomicU64, Ordering};
-use crate::table::Lane;
-use crate::table::{Counters, Table};
+use crate::table::{Counters, Entry, Table};
 
 /// A limiter's use of its memory. Under traffic the figures are each from a slightly different
 /// instant.
@@ -69,12 +68,7 @@ impl Engine {
                 store.each_shard().map(|shard| shard.keys_in_debt(rule, now)).sum()
             }
             (_, Some(table), _) => table.payloads().filter(in_debt).count(),
-            _ => self
-                .find(0, Lane::default())
-                .map(|entry| entry.payload())
-                .filter(in_debt)
-                .into_iter()
-                .count(),
+            _ => in_debt(&Entry::lone(&self.lone.0).payload()).into(),
         }
     }
 }

@@ -37,7 +37,7 @@ impl<L> Builder<L> {
 
     /// Caps the entries, of 16 bytes each, that a sliding log keeps for all keys together. An
     /// admitted call takes one for as long as it counts. A key's log starts at two and doubles, so
-    /// allow for up to four times the calls that count.
+    /// allow for a few times the calls that count.
     ///
     /// The default is 16 per key of `max_keys`, and at least 4,194,304 (64 MiB). Memory is taken
     /// only as traffic needs it. Other algorithms ignore this.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::operations::{lasting_operations, management, operations};
 use super::{Builder, Limit, Route};
 use crate::clock::Clock;
-use crate::engine::{Engine, Settings};
+use crate::engine::{Engine, Lookup, Settings};
 use crate::policy::Policy;
 
 /// One limit with no key: a single atomic word. Clones are cheap and share their state.
@@ -26,6 +26,8 @@ pub struct DirectLimiter {
 }
 
 impl DirectLimiter {
+    const LOOKUP: Lookup = Lookup::Lone;
+
     /// A limiter on the system's clock.
     pub fn new(policy: Policy) -> Self {
         Self::on(Engine::lone(policy, Settings::new(None), Clock::default()))

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::operations::{lasting_operations, management, operations};
 use super::{Builder, Limit, Route};
 use crate::decision::Decision;
-use crate::engine::{Engine, Settings, Shared};
+use crate::engine::{Engine, Lookup, Settings, Shared};
 use crate::policy::Policy;
 use crate::sync::key_hasher;
 use crate::table::Lane;
@@ -84,6 +84,8 @@ impl<K: ?Sized> Limiter<K> {
 }
 
 impl<K: Hash + ?Sized> Limiter<K> {
+    const LOOKUP: Lookup = Lookup::Keyed;
+
     operations!(key: &K);
     lasting_operations!(key: &K);
 
@@ -134,7 +136,7 @@ impl<K: Hash + ?Sized> Limiter<K> {
             }
             let mut reading = Shared::default();
             for (&(hash, cost), &lane) in hashed[..count].iter().zip(&lanes) {
-                decided(position, engine.check_in(hash, lane, cost, &mut reading));
+                decided(position, engine.check_in(hash, Lookup::Scouted(lane), cost, &mut reading));
                 position += 1;
             }
             if count < STRIDE {

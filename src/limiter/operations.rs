@@ -1,6 +1,6 @@
 //! The calls that every limiter has, written once so that their names and meanings agree.
 
-/// Defines the per-key calls. The type supplies `route(key, |engine, hash| ...)` and `name()`.
+/// Defines the per-key calls. The type supplies `route(key, |engine, hash| ...)` and `LOOKUP`.
 macro_rules! operations {
     ($($key:ident: $key_type:ty)?) => {
         /// Decides a call of cost 1, and charges it if it is admitted.
@@ -12,7 +12,8 @@ macro_rules! operations {
         /// Decides a call of `cost`, and charges all of it or none. Cost 0 always passes.
         #[inline]
         pub fn check_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
-            self.route($($key,)? |engine, hash| engine.check(hash, cost))
+            let timing = &mut $crate::engine::Fresh;
+            self.route($($key,)? |engine, hash| engine.check_in(hash, Self::LOOKUP, cost, timing))
         }
 
         /// [`check_n`](Self::check_n) at a time that the caller already has, which saves reading
@@ -30,7 +31,7 @@ macro_rules! operations {
             now: ::std::time::Duration,
         ) -> $crate::Decision {
             let timing = &mut $crate::engine::Given($crate::clock::nanos(now));
-            self.route($($key,)? |engine, hash| engine.check_timed(hash, cost, timing))
+            self.route($($key,)? |engine, hash| engine.check_in(hash, Self::LOOKUP, cost, timing))
         }
 
         /// [`peek_n`](Self::peek_n) at cost 1.

@@ -62,7 +62,7 @@ impl LogStore {
     }
 
     /// Locks the key's shard.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self, hash: u64) -> MutexGuard<'_, Shard> {
         // hashbrown uses a hash's lowest and highest bits, so the shard takes the middle ones.
         let index = (usize::from((hash >> 32) as u16) * self.shards.len()) >> 16;
@@ -104,7 +104,7 @@ impl LogStore {
                 Counters::bump(&self.counters.claims);
             }
             let record = |keyed: &mut Keyed| {
-                let expired = keyed.log().span(rule, now).first;
+                let expired = keyed.log().span(rule, now).expired;
                 keyed.record(expired, charge, &self.budget).map(|logged| (logged.id, logged.time))
             };
             if let Some((id, time)) = shard.keyed_mut(hash).and_then(record) {

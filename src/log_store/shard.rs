@@ -7,24 +7,25 @@ use hashbrown::HashTable;
 
 use super::Budget;
 use crate::algorithm::Rule;
-use crate::algorithm::log::Log;
+use crate::algorithm::log::{Expired, Log};
 
 /// As many as a key can choose from in the lock-free table.
 const EVICTION_CANDIDATES: usize = 16;
+/// Chance alone often leaves a log this small mostly idle, so only cleaning shrinks it.
+const SMALL_LOG: usize = 64;
 
 /// One key's log.
 pub(crate) struct Keyed {
     hash: u64,
     /// Tells this log from earlier ones of the same key, for refunds and the queue.
     id: u64,
+    /// Its capacity is drawn from the budget.
     log: Log,
-    /// The entries drawn from the budget.
-    drawn: usize,
 }
 
 impl Keyed {
     fn has_spare_entry(&self) -> bool {
-        self.log.len() < self.drawn
+        self.log.len() < self.log.capacity()
     }
 
     #[inline]
@@ -32,28 +33,29 @@ impl Keyed {
         &self.log
     }
 
-    /// Drops the `expired` oldest entries and logs a call. `None` if the budget has no room.
+    /// Drops the `expired` entries and logs a call. `None` if the budget has no room.
     #[inline(always)]
     pub(crate) fn record(
         &mut self,
-        expired: usize,
+        expired: Expired,
         (rule, now, cost): (&Rule, u64, u64),
         budget: &Budget,
     ) -> Option<Logged<'_>> {
-        self.trim(expired, budget);
+        self.log.forget(expired);
+        if self.log.capacity() > SMALL_LOG {
+            self.shrink(budget);
+        }
         let fits = self.has_spare_entry() || !self.log.needs_entry(now, cost);
         (fits || self.grow(rule, budget)).then_some(())?;
         Some(Logged { id: self.id, time: self.log.record(now, cost), log: &self.log })
     }
 
-    /// Forgets what has expired, and returns memory once three quarters of it are idle.
+    /// Returns memory once three quarters of it are idle.
     #[inline(always)]
-    fn trim(&mut self, expired: usize, budget: &Budget) {
-        self.log.forget(expired);
-        let kept = 2 * self.log.len() + 2;
-        if 2 * kept <= self.drawn && self.log.resize(kept) {
-            budget.give_back(self.drawn - kept);
-            self.drawn = kept;
+    fn shrink(&mut self, budget: &Budget) {
+        let (kept, drawn) = (2 * self.log.len() + 2, self.log.capacity());
+        if 2 * kept <= drawn && self.log.resize(kept) {
+            budget.give_back(drawn - kept);
         }
     }
 
@@ -61,16 +63,15 @@ impl Keyed {
     #[cold]
     fn grow(&mut self, rule: &Rule, budget: &Budget) -> bool {
         let useful = usize::try_from(rule.capacity).unwrap_or(usize::MAX);
-        let wanted = match useful.checked_sub(self.drawn) {
-            Some(short @ 1..) => short.min(self.drawn.max(2)),
-            _ => self.drawn,
+        let drawn = self.log.capacity();
+        let wanted = match useful.checked_sub(drawn) {
+            Some(short @ 1..) => short.min(drawn.max(2)),
+            _ => drawn,
         };
         let taken = budget.take(wanted);
-        let grown = taken > 0 && self.log.resize(self.drawn + taken);
-        if grown {
-            self.drawn += taken
-        } else {
-            budget.give_back(taken)
+        let grown = taken > 0 && self.log.resize(drawn + taken);
+        if !grown {
+            budget.give_back(taken);
         }
         grown
     }
@@ -90,6 +91,8 @@ pub(crate) struct Shard {
     /// For every log, (a time not after its latest call, hash, id), oldest first. A log that is
     /// still in use when its item comes due is queued again, so ordinary calls never touch this.
     due: BinaryHeap<Reverse<(u64, u64, u64)>>,
+    /// The latest time at which a call has looked at these logs.
+    pub used_at: u64,
     era: u64,
     last_id: u64,
     eviction_cursor: usize,
@@ -104,7 +107,7 @@ impl Shard {
     #[inline]
     pub(crate) fn enter_era(&mut self, era: u64, budget: &Budget) {
         if self.era < era {
-            budget.give_back(self.logs.iter().map(|keyed| keyed.drawn).sum());
+            budget.give_back(self.logs.iter().map(|keyed| keyed.log.capacity()).sum());
             *self = Self { era, last_id: self.last_id, ..Self::default() };
         }
     }
@@ -114,7 +117,7 @@ impl Shard {
         self.logs.find(hash, |keyed| keyed.hash == hash)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keyed_mut(&mut self, hash: u64) -> Option<&mut Keyed> {
         self.logs.find_mut(hash, |keyed| keyed.hash == hash)
     }
@@ -136,8 +139,9 @@ impl Shard {
     }
 
     pub(super) fn has_spare_entry(&self, hash: u64, rule: &Rule, now: u64) -> bool {
-        self.keyed(hash)
-            .is_some_and(|keyed| keyed.has_spare_entry() || keyed.log.span(rule, now).first > 0)
+        self.keyed(hash).is_some_and(|keyed| {
+            keyed.has_spare_entry() || keyed.log.span(rule, now).expired.first > 0
+        })
     }
 
     #[inline]
@@ -147,7 +151,7 @@ impl Shard {
 
     /// Gives a new key a log with room for an entry. False if the budget has none.
     pub(super) fn open(&mut self, hash: u64, rule: &Rule, now: u64, budget: &Budget) -> bool {
-        let mut keyed = Keyed { hash, id: self.last_id + 1, log: Log::new(), drawn: 0 };
+        let mut keyed = Keyed { hash, id: self.last_id + 1, log: Log::new() };
         let has_room = keyed.grow(rule, budget);
         if has_room {
             self.last_id = keyed.id;
@@ -177,7 +181,7 @@ impl Shard {
 
     pub(crate) fn remove(&mut self, hash: u64, budget: &Budget) {
         if let Ok(found) = self.logs.find_entry(hash, |keyed| keyed.hash == hash) {
-            budget.give_back(found.remove().0.drawn);
+            budget.give_back(found.remove().0.log.capacity());
             self.compact_queue();
         }
     }
@@ -207,14 +211,16 @@ impl Shard {
     #[inline(never)]
     fn clean_next(&mut self, rule: &Rule, now: u64, budget: &Budget) -> bool {
         let Some(Reverse((_, hash, id))) = self.due.pop() else { return false };
+        self.used_at = self.used_at.max(now);
         let same = |keyed: &Keyed| keyed.hash == hash && keyed.id == id;
         let Ok(mut found) = self.logs.find_entry(hash, same) else { return false };
-        let expired = found.get().log.span(rule, now).first;
-        found.get_mut().trim(expired, budget);
+        let expired = found.get().log.span(rule, now).expired;
+        found.get_mut().log.forget(expired);
+        found.get_mut().shrink(budget);
         let latest = found.get().log.latest();
         match latest {
             Some(latest) => self.due.push(Reverse((latest, hash, id))),
-            None => budget.give_back(found.remove().0.drawn),
+            None => budget.give_back(found.remove().0.log.capacity()),
         }
         latest.is_none()
     }

@@ -1,5 +1,5 @@
-//! Hints to the processor and the kernel. None reads or changes memory, and this is the crate's
-//! only `unsafe`.
+//! Hints to the processor and the kernel, and the cycle counter. None reads or changes memory, and
+//! this is the crate's only `unsafe`.
 
 use std::mem::MaybeUninit;
 
@@ -23,6 +23,16 @@ pub(crate) fn prefetch<T>(value: &T) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// The cycle counter on x86-64, and 0 elsewhere.
+#[inline(always)]
+pub(crate) fn ticks() -> u64 {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: the instruction has no operands, and is part of x86-64.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    0
 }
 
 /// Waits for earlier loads. Reading the cycle counter is not a memory access, so without this the

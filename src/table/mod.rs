@@ -62,13 +62,6 @@ impl Counters {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Lane(usize);
 
-impl Lane {
-    #[inline(always)]
-    pub(crate) fn home(hash: u64) -> Self {
-        Self(home_lane(hash))
-    }
-}
-
 /// What a sweep does with one live slot.
 pub(crate) enum Swept {
     Keep,
@@ -153,7 +146,7 @@ impl Table {
     /// instant during the search.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
-        self.find_from(hash, Lane::home(hash))
+        self.find_from(hash, Lane(home_lane(hash)))
     }
 
     /// [`find`](Self::find), looking in the `likely` lane first.
@@ -162,13 +155,18 @@ impl Table {
         let index = self.first_bucket(hash);
         let bucket = self.bucket(index)?;
         bucket.prefetch();
-        let mut entry = bucket.read(index, likely);
-        while !entry.holds(hash) {
-            hint::rarely();
-            // Read again here, because a slot's number comes back in a register.
-            entry = self.read(self.search(hash)?)?;
+        let entry = bucket.read(index, likely);
+        if entry.holds(hash) {
+            return Some(entry);
         }
-        Some(entry)
+        hint::rarely();
+        loop {
+            // Read again here, because a slot's number comes back in a register.
+            let entry = self.read(self.search(hash)?)?;
+            if entry.holds(hash) {
+                return Some(entry);
+            }
+        }
     }
 
     /// The number of a slot that seems to be the key's live one, wherever it is.

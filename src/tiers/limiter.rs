@@ -11,7 +11,7 @@ use arc_swap::ArcSwap;
 use super::Tiers;
 use super::routes::{IfIncompatible, Planner, Routes};
 use crate::clock::Clock;
-use crate::engine::{Engine, Stats};
+use crate::engine::{Engine, Lookup, Stats};
 use crate::error::Error;
 use crate::limiter::operations::{lasting_operations, operations};
 use crate::limiter::{Limit, Route};
@@ -110,6 +110,8 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
     pub fn builder(tiers: Tiers<K::Owned>) -> TieredBuilder<K> {
         TieredBuilder { config: tiers, name: "default".into(), clock: None }
     }
+
+    const LOOKUP: Lookup = Lookup::Either;
 
     operations!(key: &K);
 
@@ -269,6 +271,8 @@ pub struct InTier<'a, 't, K: ToOwned + ?Sized> {
 }
 
 impl<'a, K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> InTier<'a, '_, K> {
+    const LOOKUP: Lookup = Lookup::Either;
+
     operations!(key: &K);
 
     /// This key's limit, to check together with others in [`check_all`](crate::check_all).
