@@ -6,11 +6,11 @@ use std::time::Duration;
 use dripgate::Limiter;
 
 use crate::contenders::{Calls, Contender, DRIPGATE, RATE_NET};
-use crate::race::{interleaved, median, pace};
+use crate::race::{interleaved, median, pace, ratio};
 use crate::workloads::{CALLS, Draw, Workload};
 use crate::{Filter, Table, progress};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 21;
 /// Each admits every call. A log keeps all that it admits, so its period is short.
 const POLICIES: [&str; 7] = [
     "token-bucket 100000/s",
@@ -54,19 +54,19 @@ pub fn run(filter: &Filter) -> bool {
         1e3 / pace
     });
 
-    let nanos: Vec<_> = runs.into_iter().map(median).collect();
+    let nanos = |index: usize| format!("{:.1}", median(runs[index].iter().copied()));
     let mut table = Table::new(
         &format!("Nanoseconds per check, one thread over 1,000 keys, median of {ROUNDS} runs"),
         ["policy", "dripgate", "rate-net", "times faster", "without the clock", "÷ token bucket"],
     );
-    for (policy, ways) in POLICIES.iter().zip(nanos.chunks(3)) {
+    for (policy, first) in POLICIES.iter().zip((0..).step_by(3)) {
         table.row([
             format!("`{policy}`"),
-            format!("{:.1}", ways[0]),
-            format!("{:.1}", ways[2]),
-            format!("**{:.2}**", ways[2] / ways[0]),
-            format!("{:.1}", ways[1]),
-            format!("{:.2}", ways[1] / nanos[1]),
+            nanos(first),
+            nanos(first + 2),
+            format!("**{:.2}**", ratio(&runs[first + 2], &runs[first])),
+            nanos(first + 1),
+            format!("{:.2}", ratio(&runs[first + 1], &runs[1])),
         ]);
     }
     true

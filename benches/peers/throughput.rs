@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use crate::contenders::{ALL, Calls, Key};
-use crate::race::{cores, interleaved, median, pace};
+use crate::race::{cores, interleaved, median, pace, ratio};
 use crate::workloads::{self, CALLS, Draw, MILLION, Workload};
 use crate::{Filter, Table, progress};
 
@@ -14,7 +14,7 @@ pub struct Row {
     pub threads: usize,
     /// Median millions of checks per second, in the order of [`ALL`].
     pub paces: Vec<f64>,
-    /// dripgate's pace over the baseline's in the same round, which cancels slow drift; the median.
+    /// dripgate's pace over the baseline's.
     pub lead: f64,
 }
 
@@ -83,7 +83,7 @@ impl Sweep<'_> {
                 pace
             });
 
-            let lead = median(runs[0].iter().zip(&runs[1]).map(|(ours, theirs)| ours / theirs));
+            let lead = ratio(&runs[0], &runs[1]);
             let paces: Vec<_> = runs.into_iter().map(median).collect();
             let cells = [name, format!("**{lead:.2}**")];
             self.table.row(cells.into_iter().chain(paces.iter().map(|pace| format!("{pace:.1}"))));

@@ -15,6 +15,8 @@ pub(crate) struct Counter {
     current: u64,
     /// Nanoseconds until this window ends: the weight of `previous`, out of one period.
     left: u64,
+    /// The first three, as a state.
+    packed: u64,
 }
 
 impl Counter {
@@ -24,9 +26,13 @@ impl Counter {
         let stored = state >> (2 * field.bits);
         let (previous, current) = (state >> field.bits & field.full(), state & field.full());
         let ((tick, into), period) = (rule.ticks_until(now), rule.scale);
+        let last = Self::last_number(rule);
+        if stored == tick && tick < last {
+            let left = period - into;
+            return Self { rule: *rule, number: tick, previous, current, left, packed: state };
+        }
         // An old reading counts as the start of the stored window, and time stops at the start of
         // the last one, which closes the gate instead of wrapping.
-        let last = Self::last_number(rule);
         let left = if stored <= tick && tick < last { period - into } else { period };
         let number = tick.min(last).max(stored);
         let (previous, current) = match number - stored {
@@ -34,7 +40,8 @@ impl Counter {
             1 => (current, 0),
             _ => (0, 0),
         };
-        Self { rule: *rule, number, previous, current, left }
+        let packed = Self::pack(rule, number, previous, current);
+        Self { rule: *rule, number, previous, current, left, packed }
     }
 
     #[inline(always)]
@@ -97,7 +104,7 @@ impl Gauge for Counter {
     #[inline(always)]
     fn fits(&self, cost: u64) -> bool {
         let room = (self.rule.capacity - cost).checked_sub(self.current);
-        room.is_some_and(|room| self.fading() <= self.times_period(room))
+        room.is_some_and(|room| self.previous <= room || self.fading() <= self.times_period(room))
     }
 
     fn remaining(&self) -> u64 {
@@ -132,7 +139,7 @@ impl WordGauge for Counter {
 
     #[inline(always)]
     fn admitted(&self, cost: u64) -> u64 {
-        Self::pack(&self.rule, self.number, self.previous, self.current + cost)
+        self.packed + cost
     }
 
     #[inline(always)]

@@ -43,6 +43,8 @@ pub(crate) struct Window {
     rule: Rule,
     number: u64,
     count: u64,
+    /// The two as a state.
+    packed: u64,
 }
 
 impl Window {
@@ -54,14 +56,16 @@ impl Window {
             Algorithm::FixedWindowFromFirst => rule.scale / MILLISECOND,
             _ => 1,
         };
-        // Time stops at the last number, which closes the gate instead of wrapping.
-        let tick = rule.ticks_until(now).0.min(Self::last_number(rule));
-        if count > 0 && tick < number + ticks_open {
-            Self { rule: *rule, number, count }
-        } else {
-            // An old reading must not reopen an earlier window.
-            Self { rule: *rule, number: number.max(tick), count: 0 }
+        let is_open = |tick| count > 0 && tick < number + ticks_open;
+        // Time stops at the last number, which closes the gate instead of wrapping. Testing the
+        // plain tick first spares most calls that bound.
+        let (tick, last) = (rule.ticks_until(now).0, Self::last_number(rule));
+        if is_open(tick) || is_open(last) {
+            return Self { rule: *rule, number, count, packed: state };
         }
+        // An old reading must not reopen an earlier window.
+        let number = number.max(tick.min(last));
+        Self { rule: *rule, number, count: 0, packed: number << rule.unit }
     }
 
     #[inline(always)]
@@ -125,7 +129,7 @@ impl WordGauge for Window {
 
     #[inline(always)]
     fn admitted(&self, cost: u64) -> u64 {
-        (self.number << self.rule.unit) + self.count + cost
+        self.packed + cost
     }
 
     #[inline(always)]
