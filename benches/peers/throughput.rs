@@ -7,7 +7,7 @@ use crate::race::{cores, interleaved, median, pace, ratio};
 use crate::workloads::{self, CALLS, Draw, MILLION, Workload};
 use crate::{Filter, Table, progress};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 11;
 
 pub struct Row {
     pub workload: &'static str,
@@ -75,7 +75,8 @@ impl Sweep<'_> {
                 if keys.0 != round {
                     keys = (round, sequence(round));
                 }
-                if workload.draw == Draw::Filling {
+                // A small table's pace depends on its hash seed and address, so each run has its own.
+                if workload.draw == Draw::Filling || workload.setup.keys < MILLION {
                     contenders[index] = prepared(ALL[index]);
                 }
                 let (pace, admitted) = pace(&*contenders[index], &keys.1, threads);

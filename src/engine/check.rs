@@ -37,12 +37,25 @@ impl Engine {
         cost: u64,
         timing: &mut impl Timing,
     ) -> Decision {
+        self.check_then(hash, lookup, cost, timing, |decision| decision)
+    }
+
+    /// Hands the decision to `then`, whose copy on the fast path needs none of it in memory.
+    #[inline(always)]
+    pub(crate) fn check_then<R>(
+        &self,
+        hash: u64,
+        lookup: Lookup,
+        cost: u64,
+        timing: &mut impl Timing,
+        then: impl FnOnce(Decision) -> R,
+    ) -> R {
         match self.attempt(hash, lookup, cost, timing) {
-            Ok(decision) => decision,
+            Ok(decision) => then(decision),
             Err(Miss::Wordless(version)) => {
-                self.check_wordless(hash, cost, timing.hand_over(), version)
+                then(self.check_wordless(hash, cost, timing.hand_over(), version))
             }
-            Err(miss) => self.check_again(hash, cost, timing.hand_over(), miss),
+            Err(miss) => then(self.check_again(hash, cost, timing.hand_over(), miss)),
         }
     }
 

@@ -136,7 +136,8 @@ impl<K: Hash + ?Sized> Limiter<K> {
             }
             let mut reading = Shared::default();
             for (&(hash, cost), &lane) in hashed[..count].iter().zip(&lanes) {
-                decided(position, engine.check_in(hash, Lookup::Scouted(lane), cost, &mut reading));
+                let report = |decision| decided(position, decision);
+                engine.check_then(hash, Lookup::Scouted(lane), cost, &mut reading, report);
                 position += 1;
             }
             if count < STRIDE {

@@ -133,7 +133,11 @@ impl Table {
     /// not there, starts loading the second.
     #[inline(always)]
     pub(crate) fn scout(&self, hash: u64) -> Lane {
-        let lanes = self.bucket(self.first_bucket(hash)).map_or(0, |it| it.tagged_lanes(hash));
+        let (first, home) = (self.bucket(self.first_bucket(hash)), home_lane(hash));
+        if first.is_some_and(|it| it.glimpse(home).is_for(hash)) {
+            return Lane(home);
+        }
+        let lanes = first.map_or(0, |it| it.tagged_lanes(hash));
         if lanes == 0
             && let Some(second) = self.bucket(self.second_bucket(hash))
         {
@@ -146,15 +150,15 @@ impl Table {
     /// instant during the search.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
+        self.prefetch(hash);
         self.find_from(hash, Lane(home_lane(hash)))
     }
 
-    /// [`find`](Self::find), looking in the `likely` lane first.
+    /// [`find`](Self::find), in a bucket that has been fetched, looking in the `likely` lane first.
     #[inline(always)]
     pub(crate) fn find_from(&self, hash: u64, Lane(likely): Lane) -> Option<Entry<'_>> {
         let index = self.first_bucket(hash);
         let bucket = self.bucket(index)?;
-        bucket.prefetch();
         let entry = bucket.read(index, likely);
         if entry.holds(hash) {
             return Some(entry);
