@@ -21,7 +21,7 @@ use tokio::task::{JoinSet, LocalSet, yield_now};
 
 use server::Server;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const TURN: Duration = Duration::from_millis(400);
 const TASKS: u64 = 256;
 const KEYS: u64 = 10_000;
@@ -69,6 +69,21 @@ async fn bare(connection: &MultiplexedConnection, tasks: u64, depth: u64) -> f64
             pipeline.cmd("INCR").arg(&key).cmd("EXPIRE").arg(&key).arg(60).ignore();
         }
         async move { pipeline.query_async::<Vec<u64>>(&mut connection).await.unwrap().len() as u64 }
+    };
+    rate(tasks, step).await
+}
+
+/// The least that any script must do: read each key, and write it with an expiry.
+async fn floor(connection: &MultiplexedConnection, tasks: u64, depth: u64) -> f64 {
+    const SOURCE: &str = "redis.call('MGET', unpack(KEYS))
+        for _, key in ipairs(KEYS) do redis.call('SET', key, '1', 'PX', '60000') end
+        return #KEYS";
+    let (connection, script) = (connection.clone(), Rc::new(redis::Script::new(SOURCE)));
+    let step = move |number| {
+        let (mut connection, script) = (connection.clone(), script.clone());
+        let keys = (0..depth).map(|index| format!("floor:{}", (number * depth + index) % KEYS));
+        let keys: Vec<_> = keys.collect();
+        async move { script.key(keys).invoke_async(&mut connection).await.unwrap() }
     };
     rate(tasks, step).await
 }
@@ -150,15 +165,19 @@ async fn compare_central(server: &Server) {
         for tasks in [16, 1] {
             round.extend([bare(&connection, tasks, 1).await, central(&limiters[0], tasks).await]);
         }
+        round.push(floor(&connection, 2, TASKS / 2).await);
+        round.push(floor(&connection, TASKS, 1).await);
         rounds.push(round);
     }
     let rates = medians(&rounds);
     let row = |name: &str, rate: f64, bare: f64| {
-        println!("  {name:<44}{rate:>12.0}/s{:>8.2}x", rate / bare);
+        println!("  {name:<46}{rate:>12.0}/s{:>8.2}x", rate / bare);
     };
     println!("Central, {TASKS} callers on {KEYS} keys (target: 0.7x)");
     row("INCR and EXPIRE, one pipeline for each call", rates[0], rates[0]);
     row("INCR and EXPIRE, 64 calls to a pipeline", rates[1], rates[0]);
+    row("a script that only reads and writes, 128 keys", rates[10], rates[0]);
+    row("the same, one script for each call", rates[11], rates[0]);
     for (limiter, rate) in limiters.iter().zip(&rates[2..]) {
         row(&format!("{:?}", limiter.policy().algorithm()), *rate, rates[0]);
     }
@@ -191,7 +210,7 @@ async fn compare_leased(server: &Server) {
     {
         let (ratio, percent) = (pair[0] / figures[0], 100.0 * pair[1]);
         println!(
-            "  {name:<44}{:>12.0}/s{ratio:>8.1}x  admitted {percent:.1}% of the limit",
+            "  {name:<46}{:>12.0}/s{ratio:>8.1}x  admitted {percent:.1}% of the limit",
             pair[0]
         );
     }

@@ -146,9 +146,8 @@ impl Common {
         self.changed_at.store(self.now(), Ordering::Relaxed);
     }
 
-    /// Nanoseconds since the policy changed. A span needs no agreement with the server's clock.
-    pub(super) fn age(&self) -> u64 {
-        self.now().saturating_sub(self.changed_at.load(Ordering::Relaxed))
+    pub(super) fn changed_at(&self) -> u64 {
+        self.changed_at.load(Ordering::Relaxed)
     }
 }
 

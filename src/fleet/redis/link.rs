@@ -14,6 +14,7 @@ use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionInfo, RedisError, Redi
 use tokio::sync::{Notify, OnceCell};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::batch;
 use super::script::{self, Action, Ask, Call, Replies, Terms};
 use super::store::Settings;
 use crate::error::Error;
@@ -146,31 +147,26 @@ impl Link {
     fn command<'c>(
         &self,
         line: &Line,
-        calls: impl Iterator<Item = &'c Call> + Clone,
+        calls: impl Iterator<Item = &'c Call>,
         sends_source: bool,
         deadline: Instant,
     ) -> Cmd {
         let Settings { clock, .. } = &*self.settings;
-        let supplied = clock.as_manual().map(|_| clock.now(Algorithm::TokenBucket) / 1_000);
+        let own_time = clock.now(Algorithm::TokenBucket) / 1_000;
         let deadline = match line.server_time.load(Ordering::Relaxed) {
             0 => None,
             opened => Some(opened + line.micros(deadline)),
         };
-        let keys = calls.clone().flat_map(|call| &call.keys);
-        let records = calls.map(|call| &call.records[..]).collect::<Vec<_>>().concat();
-        let count = keys.clone().count();
-        let mut command = Cmd::with_capacity(count + 5, 96 * (count + 1) + records.len());
+        // Each `RandomState` is seeded anew.
+        let random = ahash::RandomState::new().hash_one(0);
+        let mut records = script::header(own_time, clock.as_manual().is_some(), deadline, random);
+        let keys = batch::encode(calls, &mut records);
+        let mut command = Cmd::with_capacity(keys.len() + 4, 96 * (keys.len() + 1) + records.len());
         match sends_source {
             true => command.arg("EVAL").arg(script::SOURCE),
             false => command.arg("EVALSHA").arg(&*script::DIGEST),
         };
-        command.arg(count);
-        for key in keys {
-            command.arg(key);
-        }
-        // Each `RandomState` is seeded anew.
-        let random = ahash::RandomState::new().hash_one(0);
-        command.arg(script::header(supplied, deadline, random)).arg(records);
+        command.arg(keys.len()).arg(keys).arg(records);
         command
     }
 

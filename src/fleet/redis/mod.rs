@@ -5,6 +5,7 @@
 //! are in `lua/`.
 
 mod address;
+mod batch;
 mod builder;
 mod group;
 mod lease;

@@ -119,7 +119,7 @@ async fn send(link: &Link, jobs: Vec<Job>, topology: &Weak<Topology>) {
         Ok(answer) => {
             let mut answer = answer.replies();
             for Job { call, caller, .. } in jobs {
-                let replies = call.keys.iter().filter_map(|key| {
+                let replies = call.keys().filter_map(|key| {
                     answer.reply().or_else(|| {
                         let cause = format!("the key {key} holds a value of an unknown format");
                         link.settings.report(link.info().addr(), &cause);
@@ -128,7 +128,7 @@ async fn send(link: &Link, jobs: Vec<Job>, topology: &Weak<Topology>) {
                 });
                 let replies: Vec<_> = replies.collect();
                 if let Caller::Waiting(caller) = caller
-                    && replies.len() == call.keys.len()
+                    && replies.len() == call.limits.len()
                 {
                     // A caller that has left keeps its charge.
                     let _ = caller.send(replies);
@@ -151,7 +151,7 @@ async fn send(link: &Link, jobs: Vec<Job>, topology: &Weak<Topology>) {
         _ if error.code() == Some("TRYAGAIN") => {
             drop(link.settings.report(link.info().addr(), &error))
         }
-        _ => drop(link.fail(&line, first.call.keys.first().map(String::as_str), &error)),
+        _ => drop(link.fail(&line, first.call.keys().next(), &error)),
     }
 }
 

@@ -29,7 +29,7 @@ const MICROSECOND: u64 = 1_000;
 const FINEST: u128 = 1_024;
 
 /// A policy in the script's numbers.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Terms {
     kind: u8,
     capacity: u64,
@@ -96,7 +96,7 @@ impl Terms {
 }
 
 /// What the script needs to refund a charge. Only the script reads it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Stub([u8; 56]);
 
 /// What one limit is asked.
@@ -137,50 +137,76 @@ pub(super) enum Action<'a> {
     Reset,
 }
 
+/// What the script does to one key.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Record {
+    code: u8,
+    wants_stub: bool,
+    least: u64,
+    most: u64,
+    terms: Terms,
+    changed_at: u64,
+    stub: Option<Stub>,
+}
+
+impl Record {
+    /// Appends the record, after the part that says which keys it is for.
+    pub(super) fn write(&self, bytes: &mut Vec<u8>) {
+        let Self { code, wants_stub, least, most, terms, changed_at, stub } = *self;
+        let Terms { kind, capacity, period, rate } = terms;
+        bytes.extend([code, kind, wants_stub.into()]);
+        let changed_at = changed_at / MICROSECOND;
+        for number in [least.min(FULL), most.min(FULL), capacity, period, rate, changed_at] {
+            bytes.extend((number as f64).to_le_bytes());
+        }
+        bytes.extend(stub.iter().flat_map(|stub| stub.0));
+    }
+}
+
 /// Limits to be decided together, whose keys share a Cluster slot.
 #[derive(Default)]
 pub(super) struct Call {
     pub slot: u16,
-    pub keys: Vec<String>,
-    pub records: Vec<u8>,
+    pub limits: Vec<(String, Record)>,
 }
 
 impl Call {
-    /// Adds a limit whose policy took over `age` nanoseconds ago.
-    pub(super) fn push(&mut self, key: String, terms: Terms, age: u64, action: Action<'_>) {
-        let (code, least, most) = match action {
-            Action::Decide { ask: Ask::Take { least, most }, .. } => (1, least, most),
-            Action::Decide { ask: Ask::Peek(cost), .. } => (2, cost, cost),
-            Action::Decide { ask: Ask::Charge(cost), .. } => (3, cost, cost),
-            Action::Decide { ask: Ask::Reserve(cost), .. } => (4, cost, cost),
-            Action::Refund { tokens, charged, keeps_later_turns, .. } => {
-                (5 + u8::from(keeps_later_turns), tokens, charged)
+    /// Adds a limit whose policy took over at `changed_at`, on the store's clock.
+    pub(super) fn push(&mut self, key: String, terms: Terms, changed_at: u64, action: Action<'_>) {
+        let (code, least, most, stub) = match action {
+            Action::Decide { ask: Ask::Take { least, most }, .. } => (1, least, most, None),
+            Action::Decide { ask: Ask::Peek(cost), .. } => (2, cost, cost, None),
+            Action::Decide { ask: Ask::Charge(cost), .. } => (3, cost, cost, None),
+            Action::Decide { ask: Ask::Reserve(cost), .. } => (4, cost, cost, None),
+            Action::Refund { tokens, charged, keeps_later_turns, stub } => {
+                (5 + u8::from(keeps_later_turns), tokens, charged, Some(*stub))
             }
-            Action::Reset => (7, 0, 0),
+            Action::Reset => (7, 0, 0, None),
         };
         let wants_stub = matches!(action, Action::Decide { wants_stub: true, .. });
-        let Terms { kind, capacity, period, rate } = terms;
-        self.keys.push(key);
-        self.records.reserve(55);
-        self.records.extend([0, 0, 0, 0, code, kind, wants_stub.into()]);
-        let numbers = [least.min(FULL), most.min(FULL), capacity, period, rate, age / MICROSECOND];
-        for number in numbers {
-            self.records.extend((number as f64).to_le_bytes());
-        }
-        if let Action::Refund { stub, .. } = action {
-            self.records.extend(stub.0);
-        }
-        // The first record says how many belong together.
-        self.records[..4].copy_from_slice(&(self.keys.len() as u32).to_le_bytes());
+        // Most calls have one limit, and a vector would start at four.
+        self.limits.reserve_exact(1);
+        self.limits.push((key, Record { code, wants_stub, least, most, terms, changed_at, stub }));
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.limits.iter().map(|(key, _)| key.as_str())
     }
 }
 
-/// The script's first argument. Times are microseconds since the Unix epoch.
-pub(super) fn header(supplied_time: Option<u64>, deadline: Option<u64>, random: u64) -> Vec<u8> {
-    let supplied_time = supplied_time.map_or(-1.0, |time| time as f64);
+/// The start of the script's argument. Times are microseconds since the Unix epoch. The script
+/// uses `own_time` only to tell how long ago a policy changed, so it need not match the server's.
+pub(super) fn header(
+    own_time: u64,
+    is_supplied: bool,
+    deadline: Option<u64>,
+    random: u64,
+) -> Vec<u8> {
+    let supplied_time = if is_supplied { own_time as f64 } else { -1.0 };
     let deadline = deadline.map_or(f64::MAX, |time| time as f64);
     let first_life = (random >> 12) as f64;
-    [supplied_time, deadline, first_life].iter().flat_map(|number| number.to_le_bytes()).collect()
+    let numbers = [supplied_time, deadline, first_life, own_time as f64];
+    numbers.iter().flat_map(|number| number.to_le_bytes()).collect()
 }
 
 /// What the script said of one limit.
@@ -211,13 +237,10 @@ impl Replies<'_> {
     /// The next limit's reply. `None` if its key holds a value that the script cannot read.
     pub(super) fn reply(&mut self) -> Option<Reply> {
         let ([outcome, has_stub], charged) = (self.bytes()?, self.number()?);
-        let figures = Figures {
-            remaining: self.number()?,
-            retry_after: self.span()?,
-            reset_after: self.span()?,
-            refill_after: self.span()?,
-            delay: self.span()?,
-        };
+        let (remaining, span) = (self.number()?, self.span()?);
+        let (retry_after, delay) = if outcome == 0 { (0, span) } else { (span, 0) };
+        let (reset_after, refill_after) = (self.span()?, self.span()?);
+        let figures = Figures { remaining, retry_after, reset_after, refill_after, delay };
         let stub = if has_stub == 1 { Some(Stub(self.bytes()?)) } else { None };
         let outcomes = [Outcome::Allowed, Outcome::Limited, Outcome::Impossible];
         let decision = Decision::new(*outcomes.get(usize::from(outcome))?, figures);

@@ -106,7 +106,7 @@ impl Target {
             let Common { store, name, .. } = &*self.common;
             let key = self.tag.name(&store.settings().prefix, name, self.tier(), terms);
             call.slot = self.slot();
-            call.push(key, terms, self.common.age(), action);
+            call.push(key, terms, self.common.changed_at(), action);
         }
     }
 
@@ -148,7 +148,7 @@ impl Target {
     /// Queues `action` for the server. False if it is known to be away.
     pub(super) fn post(&self, action: Action<'_>) -> bool {
         let call = self.call(self.policy(), action);
-        call.keys.is_empty() || self.common.store.post(call)
+        call.limits.is_empty() || self.common.store.post(call)
     }
 
     pub(super) fn fall_back(&self, policy: Policy, ask: Ask) -> Answer {
@@ -190,7 +190,7 @@ impl Target {
     pub(super) async fn reset(&self) -> Result<(), Error> {
         let (policy, store) = (self.policy(), &self.common.store);
         let call = self.call(policy, Action::Reset);
-        let is_done = call.keys.is_empty() || store.ask(call).await.is_some();
+        let is_done = call.limits.is_empty() || store.ask(call).await.is_some();
         self.local.reset(self.hash);
         if let Some((leases, hash)) = self.lease(policy) {
             leases.stock.forget(hash);

@@ -6,7 +6,7 @@
 
 local function bucket_gauge()
   local LAYOUT, SIZE = '<Bddddddddd', 73
-  local key, capacity, period, rate
+  local slot, capacity, period, rate
   local life, at, debt, debt_part, level, level_part, refunded
 
   local function refill(to, at_rate, per_period)
@@ -26,13 +26,14 @@ local function bucket_gauge()
   end
 
   local function save()
-    store(key, wait(capacity), pack(LAYOUT, VERSION, life, at, rate, period, debt, debt_part,
-      level, level_part, refunded))
+    values[slot] =
+      pack(LAYOUT, VERSION, life, at, rate, period, debt, debt_part, level, level_part, refunded)
+    recoveries[slot] = wait(capacity)
   end
 
-  local function load(name, _, burst, own_period, own_rate, age)
-    key, capacity, period, rate = name, burst, own_period, own_rate
-    local value = values[name]
+  local function load(index, _, burst, own_period, own_rate, age)
+    slot, capacity, period, rate = index, burst, own_period, own_rate
+    local value = values[index]
     if not value then
       at, debt, debt_part = now, 0, 0
       return true
@@ -70,7 +71,7 @@ local function bucket_gauge()
     if debt + debt_part == 0 or debt + cost > FULL or level + cost > 2 * FULL then
       life, level, level_part, refunded = fresh_life, 0, 0, 0
     end
-    debt, level = min(debt + cost, FULL), level + cost
+    debt, level = debt + cost < FULL and debt + cost or FULL, level + cost
     save()
     return life, period, debt, debt_part, level, level_part, refunded
   end

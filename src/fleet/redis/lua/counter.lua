@@ -3,12 +3,12 @@
 local function counter_gauge()
   local LAYOUT, SIZE = '<Bdddd', 33
   -- `left` is the weight of `previous`, out of one period.
-  local key, capacity, period, life, opened, previous, current, left
+  local slot, capacity, period, life, opened, previous, current, left
 
-  local function load(name, _, most, length)
-    key, capacity, period = name, most, length
+  local function load(index, _, most, length)
+    slot, capacity, period = index, most, length
     opened, previous, current = now - now % period, 0, 0
-    local value = values[name]
+    local value = values[index]
     if value then
       if #value ~= SIZE then return false end
       local version, its_life, stored, earlier, later = unpack_from(LAYOUT, value)
@@ -45,7 +45,8 @@ local function counter_gauge()
   end
 
   local function save()
-    store(key, recovery(), pack(LAYOUT, VERSION, life, opened, previous, current))
+    values[slot] = pack(LAYOUT, VERSION, life, opened, previous, current)
+    recoveries[slot] = wait(capacity)
   end
 
   local function add(cost, fresh_life)

@@ -6,7 +6,7 @@ local function log_gauge()
   local LAYOUT, SIZE = '<Bdddd', 33
   -- Totals wrap here, above all that a log holds: under `FULL`, and then one entry.
   local WRAP = 2 ^ 52
-  local key, capacity, period
+  local slot, key, capacity, period
   -- Of the newest entry.
   local life, latest, before_latest, total
   -- The index of the first entry that counts, or -1 if none does, and the cost from there on.
@@ -27,8 +27,8 @@ local function log_gauge()
     if found then return index, select(3, unpack_from(LAYOUT, found)) end
   end
 
-  local function load(name, _, most, length)
-    key, capacity, period, first, used = name, most, length, -1, 0
+  local function load(index, _, most, length)
+    slot, key, capacity, period, first, used = index, KEYS[index], most, length, -1, 0
     local newest = redis.pcall('LINDEX', key, '-1')
     if not newest then return true end
     if type(newest) ~= 'string' or #newest ~= SIZE then return false end
@@ -37,8 +37,8 @@ local function log_gauge()
     if version ~= VERSION then return false end
     if latest + period > now then
       local expired = max(now, latest) - period
-      local index, _, before = search(0, function(at) return at <= expired end)
-      first, used = index, (total - before) % WRAP
+      local found, _, before = search(0, function(at) return at <= expired end)
+      first, used = found, (total - before) % WRAP
     end
     return true
   end
@@ -111,7 +111,7 @@ local function log_gauge()
       local _, _, time, from, to = unpack_from(LAYOUT, entry)
       call('RPUSH', key, pack(LAYOUT, VERSION, life, time, (from - back) % WRAP, (to - back) % WRAP))
     end
-    load(key, LOG, capacity, period)
+    load(slot, LOG, capacity, period)
     if used > 0 then expire() else call('DEL', key) end
   end
 

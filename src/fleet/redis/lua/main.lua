@@ -1,94 +1,104 @@
--- Runs a batch of calls in order. Each key has one record in ARGV[2] and one in the reply;
--- `script.rs` writes and reads them.
+-- Runs a batch of calls in order. ARGV[1] is a header and then their records, and the reply has a
+-- record for each; `script.rs` writes and reads them.
 
 local TAKE, PEEK, CHARGE, RESERVE, REFUND, CANCEL, RESET = 1, 2, 3, 4, 5, 6, 7
 local ALLOWED, LIMITED, IMPOSSIBLE, UNREADABLE = 0, 1, 2, 3
 
-local records, replies = ARGV[2], { pack('<d', server_time) }
+local records, replies = ARGV[1], { pack('<d', server_time) }
 -- A gauge is made when a call first needs it.
 local makers = { bucket_gauge, bucket_gauge, window_gauge, window_gauge, counter_gauge, log_gauge }
 local gauges, kind_in_use = {}, nil
 local load, remaining, wait, recovery, add, refund
 
--- The outcome, the cost to charge, the time until a retry can pass, and a reservation's delay.
+-- The outcome, the cost to charge, and the time until a retry can pass or a reservation may go.
 local function grant(action, kind, capacity, least, most)
-  if action == CHARGE or least == 0 then return ALLOWED, least, 0, 0 end
+  if action == CHARGE or least == 0 then return ALLOWED, least, 0 end
   if action == RESERVE and kind == BUCKET then
     local delay = wait(least)
-    if delay >= HORIZON or wait(least + capacity - FULL + 1) > 0 then return IMPOSSIBLE, 0, 0, 0 end
-    return ALLOWED, least, 0, delay
+    if delay >= HORIZON or wait(least + capacity - FULL + 1) > 0 then return IMPOSSIBLE, 0, 0 end
+    return ALLOWED, least, delay
   end
-  if least > capacity then return IMPOSSIBLE, 0, 0, 0 end
+  if least > capacity then return IMPOSSIBLE, 0, 0 end
   local queues = action == RESERVE and kind == PACED
   local retry = (kind == PACED and not queues) and recovery() or wait(least)
-  if retry > 0 then return LIMITED, 0, retry, 0 end
-  return ALLOWED, least < most and min(remaining(), most) or least, 0, queues and recovery() or 0
+  if retry > 0 then return LIMITED, 0, retry end
+  return ALLOWED, least < most and min(remaining(), most) or least, queues and recovery() or 0
 end
 
--- Runs the record at `offset`. Returns the next one's offset, the outcome and the reply.
-local function run(index, offset, may_charge)
-  local _, action, kind, wants_stub, least, most, capacity, period, rate, age
-  _, action, kind, wants_stub, least, most, capacity, period, rate, age, offset =
-    unpack_from('<I4BBBdddddd', records, offset)
+-- The record in hand.
+local size, repeats, first_slot, stride, action, kind, wants_stub
+local least, most, capacity, period, rate, age, stub_offset
+
+local function read_record()
+  local changed_at
+  size, repeats, first_slot, stride, action, kind, wants_stub, least, most, capacity, period, rate,
+    changed_at, stub_offset = unpack_from('<BBHBBBBdddddd', records, offset)
+  age = client_time > changed_at and client_time - changed_at or 0
+  offset = (action == REFUND or action == CANCEL) and stub_offset + 56 or stub_offset
   if kind ~= kind_in_use then
     gauges[kind] = gauges[kind] or makers[kind]()
     kind_in_use, load, remaining, wait, recovery, add, refund = kind, unpack(gauges[kind])
   end
-  local key = KEYS[index]
-  if action == RESET then
-    call('DEL', key)
-    values[key] = false
-  end
-  local is_readable = load(key, kind, capacity, period, rate, age)
-  if action == REFUND or action == CANCEL then
-    if is_readable then
-      refund(least, most, action == CANCEL, unpack_from('<ddddddd', records, offset))
-    end
-    offset, least = offset + 56, 0
-  end
-  if not is_readable then
-    return offset, UNREADABLE, pack('<BBdddddd', UNREADABLE, 0, 0, 0, 0, 0, 0, 0)
-  end
+end
 
-  local outcome, cost, retry, delay = grant(action, kind, capacity, least, most)
-  local stub
+-- Runs the record on one key, as the batch's `number`th. Returns the reply and the outcome.
+local function run(slot, number, may_charge)
+  if action == RESET then
+    call('DEL', KEYS[slot])
+    values[slot], recoveries[slot] = false, nil
+  end
+  if not load(slot, kind, capacity, period, rate, age) then
+    return pack('<BBddddd', UNREADABLE, 0, 0, 0, 0, 0, 0), UNREADABLE
+  end
+  local outcome, cost, span, stub = ALLOWED, 0, 0, nil
+  if action == REFUND or action == CANCEL then
+    refund(least, most, action == CANCEL, unpack_from('<ddddddd', records, stub_offset))
+  else
+    outcome, cost, span = grant(action, kind, capacity, least, most)
+  end
   if cost == 0 or action == PEEK or not may_charge then
     cost = 0
   elseif wants_stub == 1 then
-    stub = pack('<ddddddd', add(cost, first_life + index))
+    stub = pack('<ddddddd', add(cost, first_life + number))
   else
-    add(cost, first_life + index)
+    add(cost, first_life + number)
   end
   local room = remaining()
-  local reply = pack('<BBdddddd', outcome, stub and 1 or 0, cost, room, retry, recovery(),
-    room < capacity and wait(room + 1) or 0, delay)
-  return offset, outcome, stub and reply .. stub or reply
+  local reply = pack('<BBddddd', outcome, stub and 1 or 0, cost, room, span,
+    cost > 0 and recoveries[slot] or recovery(), room < capacity and wait(room + 1) or 0)
+  return stub and reply .. stub or reply, outcome
 end
 
-local index, offset, count = 1, 1, #KEYS
-while index <= count do
+local number, length = 1, #records
+while offset <= length do
+  local start, all_fit = offset, true
+  read_record()
+  local members = size
   -- The limits of one call are charged together or not at all.
-  local last, all_fit = index + unpack_from('<I4', records, offset) - 1, true
-  if last > index then
-    local trial, outcome = offset, nil
-    for member = index, last do
-      trial, outcome = run(member, trial, false)
-      all_fit = all_fit and outcome == ALLOWED
+  if members > 1 then
+    for member = 1, members do
+      if member > 1 then read_record() end
+      all_fit = select(2, run(first_slot, number, false)) == ALLOWED and all_fit
+    end
+    offset = start
+    read_record()
+  end
+  for member = 1, members do
+    if member > 1 then read_record() end
+    for turn = 0, repeats do
+      number = number + 1
+      replies[number] = run(first_slot + turn * stride, number, all_fit)
     end
   end
-  for member = index, last do
-    local _
-    offset, _, replies[member + 1] = run(member, offset, all_fit)
-  end
-  index = last + 1
 end
 
 -- A server that is out of memory fails a script at its first write or not at all.
-for _, key in ipairs(changed) do
-  if values[key] then
-    call('SET', key, values[key], 'PX', millis_to_keep(recoveries[key]))
-  else
-    call('DEL', key)
+for slot = 1, #KEYS do
+  local span = recoveries[slot]
+  if span == 0 then
+    call('DEL', KEYS[slot])
+  elseif span then
+    call('SET', KEYS[slot], values[slot], 'PX', millis_to_keep(span))
   end
 end
 return table.concat(replies)

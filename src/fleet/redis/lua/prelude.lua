@@ -4,15 +4,15 @@
 -- microseconds since the Unix epoch.
 --
 -- Each algorithm is a gauge: `load` reads one key, and the other functions speak of that key.
---   load(key, kind, capacity, period, rate, age)   false if the stored value is not ours
+--   load(slot, kind, capacity, period, rate, age)  false if the stored value is not ours
 --   remaining()                                    the cost that fits
 --   wait(cost)                                     the time until `remaining` reaches `cost`
 --   recovery()                                     the time until the key equals a new one
 --   add(cost, fresh_life)                          charges it, and returns a stub of 7 numbers
 --   refund(tokens, charged, keeps_turns, stub...)
 --
--- A key's life is a random number, drawn whenever it starts afresh. A stub from another life
--- refunds nothing.
+-- A slot is a position in KEYS, which holds no key twice. A key's life is a random number, drawn
+-- whenever it starts afresh. A stub from another life refunds nothing.
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, min, max, format = math.floor, math.min, math.max, string.format
@@ -25,7 +25,7 @@ local FULL = 2e15
 -- 126 years: the longest wait, and the longest that a key is kept.
 local HORIZON = 4e15
 
-local supplied_time, deadline, first_life = unpack_from('<ddd', ARGV[1])
+local supplied_time, deadline, first_life, client_time, offset = unpack_from('<dddd', ARGV[1])
 local time = call('TIME')
 local server_time = time[1] * 1e6 + time[2]
 -- Its callers have given up, so it must charge nothing.
@@ -39,8 +39,8 @@ local now = supplied_time >= 0 and supplied_time or server_time
 local function divide(x, y, extra, by)
   local total = x * y + extra
   if total < EXACT then
-    local quotient = floor(total / by)
-    return quotient, total - quotient * by
+    local rest = total % by
+    return (total - rest) / by, rest
   end
   local quotient, y_quotient = floor(extra / by), floor(y / by)
   local rest, y_rest = extra - quotient * by, y - y_quotient * by
@@ -60,17 +60,8 @@ end
 -- supplied time can stand still, so its keys get an hour more.
 local spare_millis = supplied_time >= 0 and 3600002 or 2
 local function millis_to_keep(recovery)
-  return format('%d', floor(recovery / 1000) + spare_millis)
+  return format('%d', (recovery - recovery % 1000) / 1000 + spare_millis)
 end
 
--- String values are read in one command and written when the batch ends, once for each key.
-local values, recoveries, changed = {}, {}, {}
-for index, value in ipairs(call('MGET', unpack(KEYS))) do
-  values[KEYS[index]] = value
-end
-
--- A key with nothing to recover from is deleted.
-local function store(key, recovery, value)
-  if not recoveries[key] then changed[#changed + 1] = key end
-  values[key], recoveries[key] = recovery > 0 and value, recovery
-end
+-- String values are read in one command, and written when the batch ends if they have a recovery.
+local values, recoveries = call('MGET', unpack(KEYS)), {}

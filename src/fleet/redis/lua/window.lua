@@ -2,11 +2,11 @@
 
 local function window_gauge()
   local LAYOUT, SIZE = '<Bddd', 25
-  local key, capacity, period, life, opened, count
+  local slot, capacity, period, life, opened, count
 
-  local function load(name, kind, most, length)
-    key, capacity, period = name, most, length
-    local value = values[name]
+  local function load(index, kind, most, length)
+    slot, capacity, period = index, most, length
+    local value = values[index]
     if value then
       if #value ~= SIZE then return false end
       local version
@@ -32,7 +32,7 @@ local function window_gauge()
   end
 
   local function save()
-    store(key, recovery(), pack(LAYOUT, VERSION, life, opened, count))
+    values[slot], recoveries[slot] = pack(LAYOUT, VERSION, life, opened, count), wait(capacity)
   end
 
   local function add(cost, fresh_life)
