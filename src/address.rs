@@ -1,6 +1,7 @@
 //! A client's address as a key.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
@@ -24,7 +25,7 @@ use crate::error::{Error, ErrorKind};
 ///
 /// It parses from what it prints, also in a config file under the `serde` feature. An IPv6 address
 /// without a length is its /64. A listed IPv6 key matches only clients grouped by the same length.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AddressKey {
     network: IpAddr,
     prefix: u8,
@@ -56,6 +57,20 @@ impl AddressKey {
     /// The IPv4 address, or the first address of the IPv6 network.
     pub fn address(&self) -> IpAddr {
         self.network
+    }
+}
+
+// A derived hash takes a round for each field, and every request waits for it.
+impl Hash for AddressKey {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self.network {
+            IpAddr::V4(address) => state.write_u64(u64::from(address.to_bits()) << 8 | 0xFF),
+            IpAddr::V6(network) => {
+                state.write_u8(self.prefix);
+                state.write_u128(network.to_bits());
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::iter::once;
+use std::sync::OnceLock;
 
 use http::HeaderValue;
 
@@ -16,6 +17,8 @@ const NANOS_PER_SECOND: u64 = 1_000_000_000;
 const REMEMBERED: usize = 16;
 /// How many `RateLimit` values it remembers for each.
 const REPEATS: usize = 64;
+/// How many `RateLimit-Policy` values the process keeps for good.
+const LASTING: usize = 64;
 
 thread_local! {
     /// Per thread, because cloning a header value writes its reference count.
@@ -99,7 +102,7 @@ impl Template {
             members.push(Member { name, tier, policy: *policy, opening, refills_each_second });
         }
         let repeats = Box::new([const { ((0, 0), None) }; REPEATS]);
-        Some(Self { members, policy_field: HeaderValue::from_bytes(&text).ok()?, text, repeats })
+        Some(Self { members, policy_field: lasting_value(&text)?, text, repeats })
     }
 
     #[inline(always)]
@@ -139,6 +142,15 @@ impl Template {
         };
         self.members.iter().all(is_next) && standings.next().is_none()
     }
+}
+
+/// A value that is cloned without a reference count, because its text is never freed. Once
+/// [`LASTING`] texts are kept so, an ordinary one.
+fn lasting_value(text: &[u8]) -> Option<HeaderValue> {
+    static KEPT: [OnceLock<String>; LASTING] = [const { OnceLock::new() }; LASTING];
+    let (ordinary, text) = (HeaderValue::from_bytes(text).ok()?, str::from_utf8(text).ok()?);
+    let mut kept = KEPT.iter().map(|place| place.get_or_init(|| text.into()));
+    Some(kept.find(|kept| *kept == text).map_or(ordinary, |kept| HeaderValue::from_static(kept)))
 }
 
 /// A `RateLimit` value, by way of the buffer `text`.
