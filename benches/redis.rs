@@ -173,7 +173,7 @@ async fn compare_central(server: &Server) {
     let row = |name: &str, rate: f64, bare: f64| {
         println!("  {name:<46}{rate:>12.0}/s{:>8.2}x", rate / bare);
     };
-    println!("Central, {TASKS} callers on {KEYS} keys (target: 0.7x)");
+    println!("Central, {TASKS} callers on {KEYS} keys");
     row("INCR and EXPIRE, one pipeline for each call", rates[0], rates[0]);
     row("INCR and EXPIRE, 64 calls to a pipeline", rates[1], rates[0]);
     row("a script that only reads and writes, 128 keys", rates[10], rates[0]);
@@ -205,7 +205,7 @@ async fn compare_leased(server: &Server) {
         rounds.push(vec![central.0, central.1, leased.0, leased.1]);
     }
     let figures = medians(&rounds);
-    println!("One busy key, {INSTANCES} instances, `{policy}` (target: 100x, and within 2%)");
+    println!("One busy key, {INSTANCES} instances, `{policy}`");
     for (name, pair) in ["central", &format!("leased, block {BLOCK}")].iter().zip(figures.chunks(2))
     {
         let (ratio, percent) = (pair[0] / figures[0], 100.0 * pair[1]);

@@ -41,7 +41,7 @@ pub fn draw(rows: &[Row]) -> String {
         text(850.0, TOP - 22.0, "end", "÷ governor + ahash"),
     ];
     for (index, name) in ALL.iter().enumerate() {
-        let (x, y) = (LEFT + 5.0 + (index % 4) as f64 * 190.0, 42.0 + (index / 4) as f64 * 18.0);
+        let (x, y) = (LEFT - 20.0 + (index % 4) as f64 * 200.0, 42.0 + (index / 4) as f64 * 18.0);
         parts.extend([dot(x, y, index), text(x + 10.0, y + 4.0, "start", name)]);
     }
     let ticks =

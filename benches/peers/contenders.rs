@@ -101,7 +101,7 @@ impl Setup {
         Limiter::builder(self.policy).max_keys(self.max_keys).build().expect("memory for the table")
     }
 
-    /// Fewer shards slow the peers' maps under contention, and more do not speed them up.
+    /// Eight times `DashMap`'s default, so that threads seldom meet on a lock.
     fn shards() -> usize {
         (crate::race::cores() * 32).next_power_of_two()
     }
