@@ -190,3 +190,35 @@ async fn a_policy_that_the_script_cannot_keep_is_refused() {
         assert!(decision.is_allowed() && !decision.is_degraded());
     }
 }
+
+#[tokio::test]
+async fn calls_that_share_a_script_are_decided_as_in_order() {
+    let server = Server::start();
+    for (seed, text) in (0..).zip(EVERY_ALGORITHM) {
+        let (mut random, clock) = (fastrand::Rng::with_seed(seed), clock_at(1_800_000_000));
+        let shared = limiter(&store_on(&server, &clock).await, text, text);
+        let local = Limiter::<str>::builder(policy(text)).clock(clock.clone()).build().unwrap();
+        for round in 0..20 {
+            let receipts = (shared.acquire("0", 1).await, local.acquire("0", 1));
+            clock.advance(Duration::from_millis(700));
+            // The refund travels with the calls below.
+            if let (Ok(shared), Ok(local)) = receipts {
+                shared.refund();
+                local.refund();
+            }
+            // Runs of one key, of consecutive keys, and of neither.
+            let mut key = 0;
+            let calls = [(); 40].map(|()| {
+                key = [key, key, key + 1, key + 1, random.u8(..5)][random.usize(..5)];
+                (key.to_string(), 1 + random.u64(..8) / 7)
+            });
+            let checks = calls.iter().map(|(key, cost)| shared.check_n(key, *cost));
+            let checks = futures_util::stream::FuturesOrdered::from_iter(checks);
+            let decisions: Vec<_> = futures_util::StreamExt::collect(checks).await;
+            for ((key, cost), decision) in calls.iter().zip(decisions) {
+                assert_same(decision, local.check_n(key, *cost), &format!("{text}, {round}"));
+            }
+            clock.advance(3 * SECOND);
+        }
+    }
+}

@@ -46,6 +46,9 @@ local function run(slot, number, may_charge)
   if action == RESET then
     call('DEL', KEYS[slot])
     values[slot], recoveries[slot] = false, nil
+  elseif recoveries[slot] == 0 then
+    -- An earlier call of this batch left it equal to a new key.
+    values[slot] = false
   end
   if not load(slot, kind, capacity, period, rate, age) then
     return pack('<BBddddd', UNREADABLE, 0, 0, 0, 0, 0, 0), UNREADABLE
