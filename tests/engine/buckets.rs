@@ -11,7 +11,7 @@ fn idling_earns_the_burst_and_no_more() {
         rig.check(0.0, 5).passes();
         rig.check(0.0, 1).must_wait(0.2);
         rig.check(2.0, 5).passes();
-        rig.check(2.0, 1).is_limited();
+        rig.check(2.0, 1).gets_limited();
     }
     for rig in Rig::aged("token-bucket 10/s") {
         rig.check(3600.0, 1000).is(Impossible);
@@ -24,12 +24,12 @@ fn idling_earns_the_burst_and_no_more() {
 fn a_short_interval_is_not_rounded() {
     for rig in Rig::aged("gcra 2000/s burst 1") {
         rig.check(0.0, 1).passes();
-        rig.check(0.000_498, 1).is_limited();
+        rig.check(0.000_498, 1).gets_limited();
         rig.check(0.000_5, 1).passes();
     }
     for rig in Rig::aged("token-bucket 600000000/s") {
         rig.check(0.0, 600_000_000).passes();
-        rig.check(0.5, 300_000_010).is_limited();
+        rig.check(0.5, 300_000_010).gets_limited();
         rig.check(0.5, 300_000_000).passes();
     }
 }
@@ -85,7 +85,7 @@ fn an_old_reading_neither_credits_time_twice_nor_changes_a_refused_key() {
     for rig in Rig::aged("token-bucket 1/s burst 10") {
         rig.check(10.0, 9).passes();
         let _either = rig.check(1.0, 1);
-        rig.check(10.0, 9).is_limited();
+        rig.check(10.0, 9).gets_limited();
     }
     for rig in Rig::aged("token-bucket 1/s burst 2") {
         rig.check(10.0, 2).passes();

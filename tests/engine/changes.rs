@@ -9,7 +9,7 @@ fn setting_the_same_policy_refills_nothing() {
     for rig in Rig::aged("token-bucket 10/s") {
         rig.check(0.0, 10).passes();
         rig.at(0.1).set_policy(policy("token-bucket 10/s")).unwrap();
-        rig.check(0.1, 2).is_limited();
+        rig.check(0.1, 2).gets_limited();
         rig.check(0.1, 1).passes();
     }
 }
@@ -29,7 +29,7 @@ fn a_downgrade_reaches_a_live_key() {
     for rig in Rig::aged("fixed-window 100/min") {
         rig.check(0.0, 20).passes();
         rig.at(1.0).set_policy(policy("fixed-window 10/min")).unwrap();
-        rig.check(1.0, 1).is_limited().leaving(0);
+        rig.check(1.0, 1).gets_limited().leaving(0);
         rig.check(60.0, 10).passes();
     }
 }
@@ -76,7 +76,7 @@ fn a_change_that_cannot_carry_over_points_to_replace() {
         assert_eq!(error.kind(), ErrorKind::CannotCarryOver);
         assert!(error.to_string().contains("replace_policy"), "{error}");
         assert_eq!(rig.limiter.policy(), policy(from));
-        rig.check(0.0, 1).is_limited();
+        rig.check(0.0, 1).gets_limited();
     }
 }
 
@@ -89,7 +89,7 @@ fn replacing_goes_between_any_two_policies_and_resets() {
         rig.limiter.replace_policy(policy(to)).unwrap();
         rig.check(0.0, 10).passes();
         receipt.refund();
-        rig.check(0.0, 1).is_limited();
+        rig.check(0.0, 1).gets_limited();
 
         rig.limiter.replace_policy(policy("blocked")).unwrap();
         rig.check(0.0, 1).is(Outcome::Blocked);

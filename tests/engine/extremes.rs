@@ -90,7 +90,7 @@ fn the_slowest_and_fastest_rates_are_exact_after_ten_years() {
     }
     for rig in Rig::aged("4000000000/s") {
         rig.check(0.0, 4_000_000_000).passes();
-        rig.check(0.25, 1_000_000_002).is_limited();
+        rig.check(0.25, 1_000_000_002).gets_limited();
         rig.check(0.25, 1_000_000_000).passes();
     }
 }

@@ -27,7 +27,7 @@ fn refuse_never_forgets_a_debt_and_counts_the_newcomers() {
         for rig in tiny(text, WhenFull::Refuse) {
             rig.check(0.0, 1).passes();
             let admitted = rig.others_call(0, 10_000);
-            rig.check(1.0, 1).is_limited();
+            rig.check(1.0, 1).gets_limited();
 
             let stats = rig.limiter.stats();
             assert_eq!(stats.table_full_refusals, 10_000 - admitted as u64, "{text}");
@@ -44,7 +44,7 @@ fn a_heavy_user_outlasts_a_flood_of_light_ones() {
     for rig in TEN_A_MINUTE.into_iter().flat_map(|text| tiny(text, WhenFull::default())) {
         rig.check(0.0, 10).passes();
         assert_eq!(rig.others_call(0, 10_000), 10_000);
-        rig.check(1.0, 1).is_limited();
+        rig.check(1.0, 1).gets_limited();
 
         let stats = rig.limiter.stats();
         assert_eq!(stats.early_evictions, 10_001 - stats.keys_in_debt as u64);
@@ -86,6 +86,6 @@ fn resetting_a_key_frees_its_slot_and_no_other() {
         rig.limiter.reset(KEY);
         assert_eq!(rig.limiter.stats().keys_in_debt, 1, "{text}");
         rig.check(0.0, 10).passes();
-        rig.limiter.check("other").is_limited();
+        rig.limiter.check("other").gets_limited();
     }
 }

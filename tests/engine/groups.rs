@@ -43,7 +43,7 @@ fn a_refusal_gives_the_longest_wait_or_none() {
 #[test]
 fn a_limit_named_twice_is_rolled_back() {
     for rig in bursting().map(Rig::new) {
-        check_all([rig.limiter.limit(KEY), rig.limiter.limit(KEY)], 6).decision().is_limited();
+        check_all([rig.limiter.limit(KEY), rig.limiter.limit(KEY)], 6).decision().gets_limited();
         rig.limiter.peek(KEY).passes().leaving(10);
     }
 }

@@ -13,7 +13,7 @@ fn a_log_of_70_000_entries_answers_exactly() {
     for cost in [1, 2, 5, 35_000, 69_999, 70_000] {
         rig.check(70.0, cost).must_wait(30.0 + (cost - 1) as f64 / 1e3);
     }
-    rig.check(150.0, 50_002).is_limited().leaving(50_001);
+    rig.check(150.0, 50_002).gets_limited().leaving(50_001);
     rig.check(150.0, 50_001).passes().leaving(0);
 }
 

@@ -23,7 +23,7 @@ fn a_refund_does_not_land_in_a_later_window() {
         rig.check(61.0, 100).passes();
         rig.at(62.0);
         first.refund();
-        rig.check(62.0, 1).is_limited();
+        rig.check(62.0, 1).gets_limited();
     }
 }
 
@@ -33,7 +33,7 @@ fn a_late_refund_mints_nothing() {
         let first = rig.limiter.acquire(KEY, 5).unwrap();
         rig.check(10.0, 5).passes();
         first.refund();
-        rig.check(10.0, 1).is_limited();
+        rig.check(10.0, 1).gets_limited();
     }
 }
 
@@ -69,7 +69,7 @@ fn a_receipt_from_before_a_reset_refunds_nothing() {
         rig.limiter.reset(KEY);
         rig.check(0.0, 10).passes();
         receipt.refund();
-        rig.check(0.0, 1).is_limited();
+        rig.check(0.0, 1).gets_limited();
     }
 }
 
@@ -107,7 +107,7 @@ fn a_lease_takes_blocks_and_returns_the_rest() {
 
         let mut lease = rig.limiter.lease(KEY, 4);
         assert_eq!((0..20).filter(|_| lease.check().is_allowed()).count(), 5);
-        lease.check().is_limited();
+        lease.check().gets_limited();
     }
 }
 

@@ -123,13 +123,13 @@ pub trait Expect: Sized {
     }
 
     #[track_caller]
-    fn is_limited(self) -> Expected {
+    fn gets_limited(self) -> Expected {
         self.is(Outcome::Limited)
     }
 
     #[track_caller]
     fn must_wait(self, time: f64) -> Expected {
-        let expected = self.is_limited();
+        let expected = self.gets_limited();
         assert_wait(expected.0.retry_after().unwrap(), time);
         expected
     }

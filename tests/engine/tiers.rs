@@ -101,7 +101,7 @@ fn replacing_resets_only_what_cannot_carry_over() {
     }
     limiter.replace_tiers(tiers(&CONFIG.replace("10/min", "fixed-window 7/h"))).unwrap();
     limiter.peek("alice").passes().leaving(7);
-    limiter.peek("anyone").is_limited();
+    limiter.peek("anyone").gets_limited();
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn a_sliding_counter_weighs_the_window_just_before() {
     for rig in Rig::aged("sliding-counter 100/min") {
         rig.check(30.0, 50).passes();
         rig.check(66.0, 10).passes().leaving(45);
-        rig.check(66.0, 46).is_limited();
+        rig.check(66.0, 46).gets_limited();
     }
 }
 
@@ -78,9 +78,9 @@ fn an_oversized_cost_leaves_a_log_alone() {
 fn an_old_reading_does_not_expire_a_later_window() {
     for rig in bursting().flat_map(Rig::aged) {
         rig.check(600.0, 10).passes();
-        rig.check(1.0, 1).is_limited();
+        rig.check(1.0, 1).gets_limited();
         rig.limiter.charge(KEY, 1).passes();
-        rig.check(601.0, 1).is_limited();
+        rig.check(601.0, 1).gets_limited();
     }
 }
 
@@ -95,7 +95,7 @@ fn the_promised_counts_fit_for_ten_years() {
     ] {
         for rig in Rig::aged(text) {
             rig.check(0.0, count - 1).passes().leaving(1);
-            rig.check(0.0, 2).is_limited();
+            rig.check(0.0, 2).gets_limited();
             rig.check(200_000.0, count).passes();
         }
     }
