@@ -1,5 +1,6 @@
 //! Checks per second, for each workload at each thread count.
 
+use std::collections::HashSet;
 use std::error::Error;
 
 use crate::contenders::{ALL, Calls, Key};
@@ -36,7 +37,8 @@ pub fn run(filter: &Filter) -> Result<Vec<Row>, Box<dyn Error>> {
     let strings = Workload::new("strings-1m", MILLION, Draw::Uniform, Calls::Keyed);
     let spell = |keys: Vec<u64>| keys.into_iter().map(workloads::spelled).collect();
     sweep.run(strings, || spell(strings.known()), |run| spell(strings.sequence(run)));
-    if let Some((keys, different)) = trace {
+    if let Some(keys) = trace {
+        let different = keys.iter().collect::<HashSet<_>>().len();
         let workload = Workload::new("trace", different, Draw::Uniform, Calls::Keyed);
         let repeated = |_| keys.iter().cycle().take(CALLS).cloned().collect();
         sweep.run(workload, || keys.clone(), repeated);

@@ -1,6 +1,5 @@
 //! What is asked of the limiters: a policy and a seeded sequence of keys.
 
-use std::collections::HashSet;
 use std::error::Error;
 
 use crate::contenders::{Calls, Setup};
@@ -97,8 +96,8 @@ pub fn spelled(key: u64) -> String {
     format!("{:032x}", u128::from(key).wrapping_mul(0x2545_F491_4F6C_DD1D_9E37_79B9_7F4A_7C15))
 }
 
-/// The keys of the trace that `DRIPGATE_TRACE` names, in order, and how many differ.
-pub fn trace() -> Result<Option<(Vec<String>, usize)>, Box<dyn Error>> {
+/// The keys of the trace that `DRIPGATE_TRACE` names, in order.
+pub fn trace() -> Result<Option<Vec<String>>, Box<dyn Error>> {
     let Some(path) = std::env::var_os("DRIPGATE_TRACE") else { return Ok(None) };
     let read = || -> Result<Vec<String>, Box<dyn Error>> {
         let mut rows = csv::Reader::from_path(&path)?;
@@ -109,6 +108,5 @@ pub fn trace() -> Result<Option<(Vec<String>, usize)>, Box<dyn Error>> {
         if keys.is_empty() { Err("it has no rows".into()) } else { Ok(keys) }
     };
     let keys = read().map_err(|error| format!("cannot use {}: {error}", path.display()))?;
-    let different = keys.iter().collect::<HashSet<_>>().len();
-    Ok(Some((keys, different)))
+    Ok(Some(keys))
 }
