@@ -103,6 +103,7 @@ impl Table {
         }
         let second = self.survey(self.second_bucket(hash), 0, used)?;
         // Sparing recovered keys saves them an insert when they come back.
+        #[allow(clippy::unnecessary_min_or_max, reason = "only in a model's tiny buckets")]
         let rank = |survey: &Survey| (survey.in_debt.max(CROWDED - 1), survey.loss);
         Some(select_unpredictable(rank(&second) < rank(&first), second, first))
     }

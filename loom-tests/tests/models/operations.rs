@@ -20,7 +20,7 @@ fn a_window_rolls_over() {
             .thread(&[Check(KEY, 2)])
             .thread(&[Advance(1), Check(KEY, 2)])
             .after(&[Peek(KEY)])
-            .is_serializable();
+            .must_be_serializable();
     }
 }
 
@@ -32,7 +32,7 @@ fn a_refund_races_a_check() {
             .thread(&[Refund])
             .thread(&[Check(KEY, 1), Check(KEY, 2)])
             .after(&[Peek(KEY)])
-            .is_serializable();
+            .must_be_serializable();
     }
 }
 
@@ -43,7 +43,7 @@ fn a_refund_races_the_next_window() {
         .thread(&[Refund])
         .thread(&[Advance(60), Check(KEY, 2)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_group_rolls_back_when_its_last_limit_fills() {
         .thread(&[CheckBoth(KEY)])
         .thread(&[CheckGlobal, Check(KEY, 1)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -87,5 +87,5 @@ fn two_groups_want_the_last_token() {
         .thread(&[CheckBoth(KEY)])
         .thread(&[CheckBoth(OTHER), CheckGlobal])
         .after(&[Peek(KEY), Peek(OTHER)])
-        .is_serializable();
+        .must_be_serializable();
 }

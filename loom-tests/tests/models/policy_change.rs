@@ -12,7 +12,7 @@ fn a_check_races_a_change() {
             .thread(&[SetPolicy(to)])
             .thread(&[Check(KEY, 1), Check(KEY, 1)])
             .after(&[Peek(KEY)])
-            .is_serializable();
+            .must_be_serializable();
     }
 }
 
@@ -22,7 +22,7 @@ fn a_first_call_races_a_change() {
         .thread(&[SetPolicy("3/h")])
         .thread(&[Check(KEY, 2)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 /// Whoever fixes the switch time, no refill is counted at both rates or at neither.
@@ -33,7 +33,7 @@ fn the_clock_moves_during_a_change() {
         .thread(&[SetPolicy("2/h")])
         .thread(&[Advance(30), Check(KEY, 1)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 /// The key's state comes out of both changes as it went in, which a late CAS must still notice.
@@ -45,7 +45,7 @@ fn a_check_stalls_through_two_changes() {
         .thread(&[Check(KEY, 1)])
         .after(&[Peek(KEY)])
         .with_stale_values(None)
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_refund_races_a_change() {
         .thread(&[SetPolicy("4/h")])
         .thread(&[Refund])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -66,5 +66,5 @@ fn a_check_races_a_change_of_algorithm() {
         .thread(&[Check(KEY, 1)])
         .after(&[Peek(KEY)])
         .with_stale_values(Some(1))
-        .is_serializable();
+        .must_be_serializable();
 }

@@ -70,7 +70,7 @@ impl Race {
 
     /// The promise itself: whatever the threads do, some one-at-a-time order of their calls gives
     /// the same answers.
-    pub fn is_serializable(self) {
+    pub fn must_be_serializable(self) {
         let serial = self.serial_answers();
         self.holds(move |answers, _| {
             assert!(serial.contains(answers), "{answers:?} is none of {serial:#?}");

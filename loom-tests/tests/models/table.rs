@@ -15,7 +15,7 @@ fn two_threads_on_a_known_key() {
         .thread(&[Check(KEY, 2), Check(KEY, 1)])
         .after(&[Peek(KEY)])
         .preemptions(3)
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn three_threads_on_a_known_key() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Check(KEY, 1)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 /// Whoever comes second finds the first one's slot busy, and so picks another.
@@ -36,7 +36,7 @@ fn first_calls_pick_different_slots() {
         .thread(&[Check(KEY, 2)])
         .thread(&[Check(KEY, 2)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn three_first_calls() {
         .thread(&[Check(KEY, 1)])
         .after(&[Peek(KEY)])
         .with_stale_values(None)
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn first_calls_of_two_keys_want_one_slot() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Check(OTHER, 2)])
         .after(&[Peek(KEY), Peek(OTHER)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn a_twin_comes_and_goes_during_an_insert() {
         .thread(&[Check(KEY, 1), Advance(60), Check(OTHER, 1), Reset(OTHER)])
         .after(&[Check(KEY, 1)])
         .with_stale_values(None)
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_first_call_may_evict_but_not_its_twin() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Check(KEY, 1)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn an_insert_stalls_while_its_slot_is_reused() {
         .thread(&[Check(KEY, 1), Reset(KEY), Check(OTHER, 1)])
         .after(&[Peek(KEY), Peek(OTHER)])
         .with_stale_values(None)
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn a_charge_races_reuse_of_a_recovered_slot() {
         .thread(&[Check(KEY, 2)])
         .thread(&[Check(OTHER, 1)])
         .after(&[Peek(KEY), Peek(OTHER)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 /// The slot's next key has the very same state.
@@ -112,7 +112,7 @@ fn a_charge_races_reuse_by_a_lookalike() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Reset(KEY), Check(OTHER, 1)])
         .after(&[Peek(KEY), Peek(OTHER)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn a_refusal_races_reuse() {
         .before(&[Check(KEY, 1)])
         .thread(&[Check(KEY, 1)])
         .thread(&[Advance(60), Check(OTHER, 1)])
-        .is_serializable();
+        .must_be_serializable();
 }
 
 /// Evictions are outside the promise of an order, but every one is counted and no cost strays.
@@ -151,5 +151,5 @@ fn threads_hold_different_clock_readings() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Advance(600), Check(KEY, 1)])
         .after(&[Peek(KEY)])
-        .is_serializable();
+        .must_be_serializable();
 }
