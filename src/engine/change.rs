@@ -6,7 +6,7 @@ use crate::algorithm::{WordGauge, with_gauge};
 use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
 use crate::sync::unpoisoned;
-use crate::table::{Entry, Swept};
+use crate::table::Swept;
 
 /// What becomes of the keys' usage when the policy changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +70,7 @@ impl Engine {
             });
         } else {
             loop {
-                let entry = Entry::lone(&self.lone.0);
+                let entry = self.lone_word();
                 let payload = entry.payload();
                 if !view.is_stale(payload) || entry.replace(view.open(payload) ^ seal) {
                     break;

@@ -78,7 +78,7 @@ impl Engine {
                 Err(again) => miss = again,
             }
         }
-        self.decide(Call { at, ..Call::new(hash, Request::check(cost)) }, None)
+        self.decide(Call::check(hash, cost, at), None)
     }
 
     #[inline(always)]

@@ -28,6 +28,11 @@ impl Call {
     }
 
     #[inline]
+    pub(super) fn check(hash: u64, cost: u64, at: Option<u64>) -> Self {
+        Self { at, ..Self::new(hash, Request::check(cost)) }
+    }
+
+    #[inline]
     pub(crate) fn peek(hash: u64, request: Request) -> Self {
         Self { charges: false, ..Self::new(hash, request) }
     }
@@ -93,7 +98,7 @@ impl Engine {
         at: Option<u64>,
         version: Version,
     ) -> Decision {
-        let call = || Call { at, ..Call::new(hash, Request::check(cost)) };
+        let call = || Call::check(hash, cost, at);
         let decided = per_algorithm!(
             self.terms.steady_algorithm(),
             |ALGORITHM| match self.terms.steady(version) {

@@ -3,7 +3,7 @@
 use super::terms::{Version, View};
 use super::{Call, Engine, Stub};
 use crate::algorithm::log::{Log, Span};
-use crate::algorithm::{Figures, Outcome, Request, grant};
+use crate::algorithm::{Figures, Outcome, grant};
 use crate::decision::Decision;
 use crate::log_store::{Keyed, Logged};
 use crate::policy::Algorithm;
@@ -23,7 +23,7 @@ impl Engine {
         at: Option<u64>,
         version: Version,
     ) -> Decision {
-        let call = || Call { at, ..Call::new(hash, Request::check(cost)) };
+        let call = || Call::check(hash, cost, at);
         if let Some(view) = self.terms.steady(version)
             && view.terms.rule.algorithm == Algorithm::SlidingLog
             && let Some(decision) = self.decide_in_log(&view, call(), None)

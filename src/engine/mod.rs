@@ -163,12 +163,17 @@ impl Engine {
         self.table.get()
     }
 
+    #[inline(always)]
+    fn lone_word(&self) -> Entry<'_> {
+        Entry::lone(&self.lone.0)
+    }
+
     /// The key's state word, if it has one. It means something only under a policy that has words,
     /// and then a missing table means that there are no keys.
     #[inline(always)]
     fn find(&self, hash: u64, lookup: Lookup) -> Option<Entry<'_>> {
         match (lookup, self.table()) {
-            (Lookup::Lone, _) | (Lookup::Either, None) => Some(Entry::lone(&self.lone.0)),
+            (Lookup::Lone, _) | (Lookup::Either, None) => Some(self.lone_word()),
             (Lookup::Keyed | Lookup::Either, table) => table?.find(hash),
             (Lookup::Scouted(lane), table) => table?.find_from(hash, lane),
         }

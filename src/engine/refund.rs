@@ -73,7 +73,7 @@ impl Engine {
     fn revisit(&self, stub: &Stub) -> Option<Entry<'_>> {
         match self.table() {
             Some(table) => table.revisit(stub.slot, stub.owner),
-            None => Some(Entry::lone(&self.lone.0)),
+            None => Some(self.lone_word()),
         }
     }
 

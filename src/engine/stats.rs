@@ -4,7 +4,7 @@ use super::Engine;
 use crate::algorithm::{WordGauge, with_gauge};
 use crate::policy::Algorithm;
 use crate::sync::{AtomicU64, Ordering};
-use crate::table::{Counters, Entry, Table};
+use crate::table::{Counters, Table};
 
 /// A limiter's use of its memory. Under traffic the figures are each from a slightly different
 /// instant.
@@ -68,7 +68,7 @@ impl Engine {
                 store.each_shard().map(|shard| shard.keys_in_debt(rule, now)).sum()
             }
             (_, Some(table), _) => table.payloads().filter(in_debt).count(),
-            _ => in_debt(&Entry::lone(&self.lone.0).payload()).into(),
+            _ => in_debt(&self.lone_word().payload()).into(),
         }
     }
 }
