@@ -240,3 +240,17 @@ async fn cancelling_a_turn_refunds_the_groups_other_limits_in_full() {
     waiting.cancel();
     assert_eq!(hourly.peek("key").await.remaining(), 8);
 }
+
+#[tokio::test]
+async fn cancelling_a_group_keeps_later_turns_in_a_queue_that_was_empty() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = store_on(&server, &clock).await;
+    let [busy, idle] =
+        ["busy", "idle"].map(|name| limiter(&store, name, "leaky-bucket 1/h queue 5"));
+    assert!(busy.check("key").await.is_allowed());
+    let both = [&busy, &idle].map(|queue| queue.limit("key").queued());
+    let waiting = acquire_all(both, 1).await.unwrap();
+    assert!(idle.reserve("key", 1).await.is_ok());
+    waiting.cancel();
+    assert_eq!(idle.reserve("key", 1).await.unwrap().delay(), Duration::from_secs(7_200));
+}

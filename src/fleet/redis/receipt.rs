@@ -7,6 +7,7 @@ use super::script::{Action, Ask};
 use super::stock::Note;
 use super::target::{Answer, Claim, Target};
 use crate::decision::Decision;
+use crate::policy::Algorithm;
 
 /// One limit's part of a receipt.
 pub(super) struct Charge {
@@ -119,10 +120,12 @@ impl RedisReceipt {
     /// Gives up a reserved turn. The cost comes back less whatever was reserved behind it, since
     /// those calls keep their turns.
     pub fn cancel(self) {
+        // Where the call had no turn to wait for, nothing can be queued behind it.
+        let (has_turn, is_alone) = (!self.delay().is_zero(), self.charges.len() == 1);
         for charge in self.charges {
-            // Where a limit gave no turn to wait for, nothing can be queued behind it.
-            let has_turn = !charge.answer.decision.delay().is_zero();
-            charge.refund(u64::MAX, has_turn);
+            // Among several limits, only a leaky bucket gives turns.
+            let queues = is_alone || charge.target.policy().algorithm() == Algorithm::LeakyBucket;
+            charge.refund(u64::MAX, has_turn && queues);
         }
     }
 }
