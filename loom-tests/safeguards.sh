@@ -47,7 +47,7 @@ without 'the binding' table::a_charge_races_reuse_by_a_lookalike table/slot.rs \
 without 'the generation' operations::a_refund_races_reuse_by_the_same_key table/slot.rs \
     '.wrapping_add(1) & GENERATION' ' & 0'
 without 'the second load of the tag' table::a_refusal_races_reuse table/slot.rs \
-    'if tag_cell.load(Ordering::Relaxed) == tag' 'if true'
+    '(tag_cell.load(Ordering::Relaxed) == tag)' 'true'
 without 'a nonce that never repeats' table::an_insert_stalls_while_its_slot_is_reused table/slot.rs \
     'PENDING + nonce() % (u64::MAX - PENDING)' 'PENDING + nonce() * 0'
 without 'the refund ledger' operations::two_refunds_leave_a_later_charge_whole engine/refund.rs \

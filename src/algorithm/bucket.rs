@@ -4,6 +4,8 @@
 //! so a cost is exact, and a unit is worth about a nanosecond. The state is the count of minted
 //! units at which the key is full again: GCRA's theoretical arrival time (ITU-T I.371).
 
+use std::hint::select_unpredictable;
+
 use super::{Gauge, Patience, Rule, Turn, WordGauge};
 use crate::policy::range::MAX_STATE;
 use crate::policy::{Algorithm, Policy};
@@ -14,6 +16,8 @@ const FRACTION: u32 = 60;
 /// Minting stops here, which closes the gate instead of wrapping: after 146 years at up to 500
 /// million per second, and 18 years at the top rate.
 const HORIZON: u64 = 1 << 62;
+/// The nanoseconds in which no slope reaches the horizon.
+const SHORT_OF_HORIZON: u64 = HORIZON / 8;
 
 /// Units per nanosecond, rounded up so that nothing exact is refused, and units per token.
 pub(super) fn slope_and_unit(policy: &Policy) -> (u64, u64) {
@@ -23,30 +27,28 @@ pub(super) fn slope_and_unit(policy: &Policy) -> (u64, u64) {
     ((per_period << FRACTION).div_ceil(policy.period_ns().max(1).into()) as u64, unit)
 }
 
-/// How long minting at `slope` takes to reach the horizon.
-pub(super) fn nanos_to_horizon(slope: u64) -> u64 {
-    let nanos = (u128::from(HORIZON) << FRACTION).div_ceil(slope.max(1).into());
-    nanos.min(i64::MAX as u128) as u64
-}
-
-/// The nanoseconds for which the rule has been minting.
-#[inline(always)]
-fn elapsed(rule: &Rule, now: u64) -> u64 {
-    #[cold]
-    fn nearest_bound(is_early: bool, horizon: u64) -> u64 {
-        if is_early { 0 } else { horizon }
-    }
-    // A branch, unlike a clamp, adds nothing to the wait between the clock and the CAS.
-    match now.wrapping_sub(rule.origin) {
-        elapsed if elapsed <= rule.quotient => elapsed,
-        _ => nearest_bound(now < rule.origin, rule.quotient),
-    }
-}
-
 /// Units minted by `now`, with their fraction.
 #[inline(always)]
 fn minted_exactly(rule: &Rule, now: u64) -> u128 {
-    u128::from(elapsed(rule, now)) * u128::from(rule.scale)
+    let minted = u128::from(now.saturating_sub(rule.origin)) * u128::from(rule.scale);
+    minted.min(u128::from(HORIZON) << FRACTION)
+}
+
+/// The whole part of [`minted_exactly`].
+#[inline(always)]
+fn minted(rule: &Rule, now: u64) -> u64 {
+    #[cold]
+    #[inline]
+    fn rarely() {}
+
+    let elapsed = now.wrapping_sub(rule.origin);
+    if elapsed >= SHORT_OF_HORIZON {
+        rarely();
+        return (minted_exactly(rule, now) >> FRACTION) as u64;
+    }
+    // Here nothing needs clamping, and shifting first leaves the answer in the product's high
+    // word. Both shorten the wait between the clock and the CAS.
+    ((u128::from(elapsed << (64 - FRACTION)) * u128::from(rule.scale)) >> 64) as u64
 }
 
 /// Tokens minted from the rule's origin to `now`, in fixed point.
@@ -64,8 +66,11 @@ pub(crate) struct Bucket {
 impl Bucket {
     #[inline(always)]
     pub(crate) fn new(rule: &Rule, state: u64, now: u64) -> Self {
-        let minted = (minted_exactly(rule, now) >> FRACTION) as u64;
-        Self { rule: *rule, minted, full_at: state.max(minted) }
+        let minted = minted(rule, now);
+        // Debt follows the traffic, so a branch would often guess wrong, and the compiler can make
+        // one of `max`. Both numbers are below 2^63.
+        let in_debt = state.wrapping_sub(minted) as i64 >= 0;
+        Self { rule: *rule, minted, full_at: select_unpredictable(in_debt, state, minted) }
     }
 
     /// The same debt in tokens, in the units of `next`, whose origin is `switch`.

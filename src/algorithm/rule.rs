@@ -17,8 +17,7 @@ pub(crate) struct Rule {
     pub unit: u64,
     /// The burst or the count.
     pub capacity: u64,
-    /// What spares a check a division. Buckets: the nanoseconds to the horizon. Windows: 2^64 over
-    /// the tick.
+    /// Windows only: 2^64 over the tick, which spares a check a division.
     pub quotient: u64,
 }
 
@@ -79,7 +78,7 @@ impl Rule {
         let (algorithm, period) = (policy.algorithm(), policy.period_ns());
         let (origin, scale, unit, quotient) = if algorithm.is_bucket() {
             let (slope, unit) = bucket::slope_and_unit(policy);
-            (start, slope, unit, bucket::nanos_to_horizon(slope))
+            (start, slope, unit, 0)
         } else if algorithm.fits_a_word() {
             // A period early, so that a window still open at a change of policy has a number.
             let (early, tick) =

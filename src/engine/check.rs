@@ -18,7 +18,7 @@ use crate::table::Entry;
 enum Miss {
     /// Another thread changed the word first.
     Raced,
-    /// Under this version the key has no word, or the algorithm has none.
+    /// Under this version the lookup found no word, or the algorithm has none.
     Wordless(Version),
     NotSimple,
 }
@@ -52,22 +52,34 @@ impl Engine {
     ) -> R {
         match self.attempt(hash, lookup, cost, timing) {
             Ok(decision) => then(decision),
+            Err(Miss::Wordless(_)) if matches!(lookup, Lookup::Home) && self.table().is_some() => {
+                hint::rarely();
+                then(self.check_away(hash, cost, timing.hand_over()))
+            }
             Err(Miss::Wordless(version)) => {
                 then(self.check_wordless(hash, cost, timing.hand_over(), version))
             }
-            Err(miss) => then(self.check_again(hash, cost, timing.hand_over(), miss)),
+            Err(Miss::Raced) => then(self.check_again(hash, cost, timing.hand_over())),
+            Err(Miss::NotSimple) => then(self.check_generally(hash, cost, timing.hand_over())),
+        }
+    }
+
+    /// Out of line: a call to the search, inside the caller's copy, would cost every check spills.
+    #[inline(never)]
+    fn check_away(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
+        match at {
+            Some(now) => self.check_in(hash, Lookup::Away, cost, &mut Given(now)),
+            None => self.check_in(hash, Lookup::Away, cost, &mut Fresh),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn check_again(&self, hash: u64, cost: u64, at: Option<u64>, mut miss: Miss) -> Decision {
+    fn check_again(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
         let (backoff, lookup) = (Backoff::new(), Lookup::Either);
-        if let Miss::Raced = miss {
-            // One step is shorter than a cache line's journey, so the winner would gain nothing.
-            backoff.spin();
-        }
-        while let Miss::Raced = miss {
+        // One step is shorter than a cache line's journey, so the winner would gain nothing.
+        backoff.spin();
+        loop {
             backoff.spin();
             let attempted = match at {
                 Some(now) => self.attempt(hash, lookup, cost, &mut Given(now)),
@@ -75,9 +87,15 @@ impl Engine {
             };
             match attempted {
                 Ok(decision) => return decision,
-                Err(again) => miss = again,
+                Err(Miss::Raced) => {}
+                Err(_) => return self.check_generally(hash, cost, at),
             }
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_generally(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
         self.decide(Call::check(hash, cost, at), None)
     }
 

@@ -64,7 +64,10 @@ impl Settings {
 #[derive(Clone, Copy)]
 pub(crate) enum Lookup {
     Lone,
-    Keyed,
+    /// Likely in its home lane. A miss there must be followed by [`Away`](Self::Away).
+    Home,
+    /// Anywhere in the table.
+    Away,
     Scouted(Lane),
     Either,
 }
@@ -174,7 +177,9 @@ impl Engine {
     fn find(&self, hash: u64, lookup: Lookup) -> Option<Entry<'_>> {
         match (lookup, self.table()) {
             (Lookup::Lone, _) | (Lookup::Either, None) => Some(self.lone_word()),
-            (Lookup::Keyed | Lookup::Either, table) => table?.find(hash),
+            (Lookup::Home, table) => table?.find_at_home(hash),
+            (Lookup::Away, table) => table?.find_anywhere(hash),
+            (Lookup::Either, table) => table?.find(hash),
             (Lookup::Scouted(lane), table) => table?.find_from(hash, lane),
         }
     }

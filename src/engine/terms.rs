@@ -232,7 +232,8 @@ impl LiveTerms {
         let [_, origin, scale, unit, capacity, quotient] = &self.steady.rule.0;
         // Relaxed: see `Cells`.
         let load = |cell: &AtomicU64| cell.load(Ordering::Relaxed);
-        let (origin, scale, quotient) = (load(origin), load(scale), load(quotient));
+        let quotient = if algorithm.is_bucket() { 0 } else { load(quotient) };
+        let (origin, scale) = (load(origin), load(scale));
         let (unit, capacity, [seal]) = (load(unit), load(capacity), self.seal.load());
         (Rule { algorithm, origin, scale, unit, capacity, quotient }, seal)
     }

@@ -84,7 +84,7 @@ impl<K: ?Sized> Limiter<K> {
 }
 
 impl<K: Hash + ?Sized> Limiter<K> {
-    const LOOKUP: Lookup = Lookup::Keyed;
+    const LOOKUP: Lookup = Lookup::Home;
 
     operations!(key: &K);
     lasting_operations!(key: &K);

@@ -150,20 +150,34 @@ impl Table {
     /// instant during the search.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
-        self.prefetch(hash);
-        self.find_from(hash, Lane(home_lane(hash)))
+        self.find_at_home(hash).or_else(|| self.find_anywhere(hash))
     }
 
     /// [`find`](Self::find), in a bucket that has been fetched, looking in the `likely` lane first.
     #[inline(always)]
-    pub(crate) fn find_from(&self, hash: u64, Lane(likely): Lane) -> Option<Entry<'_>> {
+    pub(crate) fn find_from(&self, hash: u64, likely: Lane) -> Option<Entry<'_>> {
+        self.find_in(hash, likely).or_else(|| {
+            hint::rarely();
+            self.find_anywhere(hash)
+        })
+    }
+
+    /// One look at the key's home lane. A miss proves nothing.
+    #[inline(always)]
+    pub(crate) fn find_at_home(&self, hash: u64) -> Option<Entry<'_>> {
+        self.prefetch(hash);
+        self.find_in(hash, Lane(home_lane(hash)))
+    }
+
+    #[inline(always)]
+    fn find_in(&self, hash: u64, Lane(lane): Lane) -> Option<Entry<'_>> {
         let index = self.first_bucket(hash);
-        let bucket = self.bucket(index)?;
-        let entry = bucket.read(index, likely);
-        if entry.holds(hash) {
-            return Some(entry);
-        }
-        hint::rarely();
+        self.bucket(index)?.try_read(index, lane).filter(|entry| entry.holds(hash))
+    }
+
+    /// [`find`](Self::find), for a key that was not in the lane tried first.
+    #[inline(always)]
+    pub(crate) fn find_anywhere(&self, hash: u64) -> Option<Entry<'_>> {
         loop {
             // Read again here, because a slot's number comes back in a register.
             let entry = self.read(self.search(hash)?)?;

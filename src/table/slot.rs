@@ -101,20 +101,27 @@ impl Bucket {
         }
     }
 
-    /// A tag and a word that belonged together (T3). It repeats only when another thread has
-    /// claimed the slot meanwhile.
+    /// A tag and a word that belonged together (T3). `None` if another thread has claimed the slot
+    /// meanwhile.
+    #[inline(always)]
+    pub(super) fn try_read(&self, index: usize, lane: usize) -> Option<Entry<'_>> {
+        let Slot { tag: tag_cell, word: cell } = &self.0[lane % SLOTS];
+        // Acquire: having seen a new tag, the word is no older than the `TAKEN` before it.
+        let tag = tag_cell.load(Ordering::Acquire);
+        // Acquire: having seen a new key's word, the load below sees that key's tag. It also puts
+        // our clock reading after that of whoever wrote the word.
+        let seen = cell.load(Ordering::Acquire);
+        let entry = Entry { cell, seen, tag, slot: index * SLOTS + lane };
+        // Relaxed: ordered by the load above.
+        (tag_cell.load(Ordering::Relaxed) == tag).then_some(entry)
+    }
+
+    /// [`try_read`](Self::try_read) until it succeeds.
     #[inline(always)]
     pub(super) fn read(&self, index: usize, lane: usize) -> Entry<'_> {
-        let Slot { tag: tag_cell, word: cell } = &self.0[lane % SLOTS];
         loop {
-            // Acquire: having seen a new tag, the word is no older than the `TAKEN` before it.
-            let tag = tag_cell.load(Ordering::Acquire);
-            // Acquire: having seen a new key's word, the load below sees that key's tag. It also
-            // puts our clock reading after that of whoever wrote the word.
-            let word = cell.load(Ordering::Acquire);
-            // Relaxed: ordered by the load above.
-            if tag_cell.load(Ordering::Relaxed) == tag {
-                return Entry { cell, seen: word, tag, slot: index * SLOTS + lane };
+            if let Some(entry) = self.try_read(index, lane) {
+                return entry;
             }
         }
     }

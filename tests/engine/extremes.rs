@@ -94,3 +94,25 @@ fn the_slowest_and_fastest_rates_are_exact_after_ten_years() {
         rig.check(0.25, 1_000_000_000).passes();
     }
 }
+
+#[test]
+fn a_debt_refills_evenly_across_the_change_to_clamped_arithmetic() {
+    // About 18 years in. The waits are those of exact fractions, rounded up.
+    let boundary = Duration::from_nanos(1 << 59);
+    for (text, wait) in [("1/s", 1_000_000_000), ("7/s", 142_857_143), ("3/ms", 333_334)] {
+        let wait = Duration::from_nanos(wait);
+        for before in [wait * 2, wait, wait / 2, Duration::from_nanos(1), Duration::ZERO] {
+            let rig = Rig::new(&format!("{text} burst 1"));
+            let passes_at = |time| {
+                rig.clock.set(time);
+                rig.limiter.check(KEY).is_allowed()
+            };
+            let start = boundary - before;
+            assert!(passes_at(start), "{text}");
+            let told = rig.limiter.check(KEY).retry_after().unwrap();
+            assert!(told <= wait && wait - told < Duration::from_micros(1), "{text}: {told:?}");
+            assert!(!passes_at(start + told - Duration::from_nanos(1)), "{text}");
+            assert!(passes_at(start + told), "{text}");
+        }
+    }
+}
