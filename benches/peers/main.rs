@@ -6,6 +6,7 @@
 mod algorithms;
 mod chart;
 mod contenders;
+mod host;
 mod latency;
 mod memory;
 mod race;

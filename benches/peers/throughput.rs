@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::error::Error;
 
 use crate::contenders::{ALL, Calls, Key};
+use crate::host::{self, Repeats};
 use crate::race::{cores, interleaved, median, pace, ratio};
 use crate::workloads::{self, CALLS, Draw, MILLION, Workload};
 use crate::{Filter, Table, progress};
@@ -23,13 +24,14 @@ struct Sweep<'a> {
     filter: &'a Filter,
     table: Table,
     rows: Vec<Row>,
+    needs_footnote: bool,
 }
 
 pub fn run(filter: &Filter) -> Result<Vec<Row>, Box<dyn Error>> {
     let trace = workloads::trace()?;
     let columns = ["workload/threads", "dripgate ÷ governor + ahash"].into_iter().chain(ALL);
     let table = Table::new(&format!("Million checks per second, median of {ROUNDS} runs"), columns);
-    let mut sweep = Sweep { filter, table, rows: Vec::new() };
+    let mut sweep = Sweep { filter, table, rows: Vec::new(), needs_footnote: false };
 
     for workload in Workload::all() {
         sweep.run(workload, || workload.known(), |run| workload.sequence(run));
@@ -42,6 +44,9 @@ pub fn run(filter: &Filter) -> Result<Vec<Row>, Box<dyn Error>> {
         let workload = Workload::new("trace", different, Draw::Uniform, Calls::Keyed);
         let repeated = |_| keys.iter().cycle().take(CALLS).cloned().collect();
         sweep.run(workload, || keys.clone(), repeated);
+    }
+    if sweep.needs_footnote {
+        println!("\n{} {}", host::MARK, host::FOOTNOTE);
     }
     Ok(sweep.rows)
 }
@@ -72,23 +77,34 @@ impl Sweep<'_> {
             };
             let mut contenders = ALL.map(prepared);
             let mut keys = (0, sequence(0));
+            let mut repeats = match workload.draw {
+                // Its keys would not be new a second time.
+                Draw::Flood => Repeats::none(),
+                _ => Repeats::allowed(),
+            };
             let runs = interleaved(ALL.len(), ROUNDS, |index, round| {
                 progress(format_args!("{name}: run {} of {ROUNDS}", round + 1));
                 if keys.0 != round {
                     keys = (round, sequence(round));
                 }
-                // A small table's pace depends on its hash seed and address, so each run has its own.
-                if workload.draw == Draw::Filling || workload.setup.keys < MILLION {
-                    contenders[index] = prepared(ALL[index]);
-                }
-                let (pace, admitted) = pace(&*contenders[index], &keys.1, threads);
-                workload.verify(ALL[index], admitted, CALLS);
-                pace
+                repeats.until_undisturbed(|| {
+                    // A small table's pace depends on its seed and address, so each run has its own.
+                    if workload.draw == Draw::Filling || workload.setup.keys < MILLION {
+                        contenders[index] = prepared(ALL[index]);
+                    }
+                    host::watched(threads, || {
+                        let (pace, admitted) = pace(&*contenders[index], &keys.1, threads);
+                        workload.verify(ALL[index], admitted, CALLS);
+                        pace
+                    })
+                })
             });
 
             let lead = ratio(&runs[0], &runs[1]);
             let paces: Vec<_> = runs.into_iter().map(median).collect();
-            let cells = [name, format!("**{lead:.2}**")];
+            let mark = if repeats.kept_a_disturbed_run { host::MARK } else { "" };
+            self.needs_footnote |= repeats.kept_a_disturbed_run;
+            let cells = [name, format!("**{lead:.2}**{mark}")];
             self.table.row(cells.into_iter().chain(paces.iter().map(|pace| format!("{pace:.1}"))));
             self.rows.push(Row { workload: workload.name, threads, paces, lead });
         }
