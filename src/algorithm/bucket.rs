@@ -216,7 +216,10 @@ impl Bucket {
         }
         let tokens = (u128::from(position) << FRACTION).div_ceil(place.unit.max(1).into());
         let ahead = place.minted_before.wrapping_add(tokens).wrapping_sub(minted_before) as i128;
-        ahead.saturating_mul(self.rule.unit.into()) >> FRACTION
+        // In two parts, since the product can overflow before its fraction is dropped.
+        let (whole, part) = (ahead >> FRACTION, ahead & ((1 << FRACTION) - 1));
+        let unit = i128::from(self.rule.unit);
+        whole * unit + ((part * unit) >> FRACTION)
     }
 
     /// When the reservation of `cost` at `place` may go under this rule.
@@ -230,6 +233,10 @@ impl Bucket {
     /// the charge would have overflowed by the rest. Refill reaches a charge once the debt ahead
     /// of it is paid, and other refunds may have shortened that debt.
     pub(crate) fn refunded(&self, minted_before: u128, refund: &Refund) -> (u64, u64) {
+        if self.full_at == MAX_STATE {
+            // The debt has stopped growing, so what is left of it may all be other calls'.
+            return (self.full_at, 0);
+        }
         let locate = |position| self.locate(minted_before, &refund.place, position);
         let (called, start) = (locate(refund.place.called), locate(refund.place.start));
         let charged = self.units(refund.charged);
@@ -239,7 +246,9 @@ impl Bucket {
             true => (i128::from(self.full_at) - (start + charged)).max(0),
             false => 0,
         };
-        let units = unrefilled.min(self.units(refund.returned) - behind);
+        // What the debt lost of this charge, if it stopped growing under an earlier rule.
+        let cut_off = (earliest_start + charged - i128::from(self.full_at)).max(0);
+        let units = unrefilled.min(self.units(refund.returned) - behind - cut_off);
         let units = units.clamp(0, self.debt().into()) as u64;
         (self.full_at - units, units.div_ceil(self.rule.unit.max(1)))
     }

@@ -95,3 +95,40 @@ fn replacing_goes_between_any_two_policies_and_resets() {
         rig.check(0.0, 1).is(Outcome::Blocked);
     }
 }
+
+#[test]
+fn a_refilled_charge_refunds_nothing_however_far_the_rate_has_fallen() {
+    for slow in ["1/s burst 20", "1/d burst 20", "1/y burst 20"] {
+        for cost in [1, 1_000_000, 1_000_000_000_000] {
+            let rig = Rig::new("2000000000/s burst 1000000000000");
+            let refilled = rig.limiter.acquire(KEY, cost).unwrap();
+            rig.check(50_000.0, 14).passes();
+            rig.limiter.set_policy(policy(slow)).unwrap();
+            refilled.refund();
+            assert_eq!(rig.limiter.peek(KEY).remaining(), 6, "{cost} under {slow}");
+        }
+    }
+}
+
+#[test]
+fn a_refund_from_a_debt_that_was_cut_short_spares_other_calls() {
+    const FAST: &str = "1000000/s";
+    // At one a day, the large charge is more debt than a word holds.
+    for later in [&["1/d burst 20"][..], &["1/d burst 20", "1/s burst 20"]] {
+        let rig = Rig::new(FAST);
+        rig.check(0.0, 14).passes();
+        let large = rig.limiter.acquire(KEY, 900_000).unwrap();
+        for text in later {
+            rig.limiter.set_policy(policy(text)).unwrap();
+        }
+        large.refund();
+        assert!(rig.limiter.peek(KEY).remaining() <= 6, "{later:?}");
+    }
+
+    let rig = Rig::new(FAST);
+    let large = rig.limiter.acquire(KEY, 900_000).unwrap();
+    rig.check(0.0, 14).passes();
+    rig.limiter.set_policy(policy("1/d burst 20")).unwrap();
+    large.refund();
+    assert!(rig.limiter.peek(KEY).remaining() <= 6);
+}
