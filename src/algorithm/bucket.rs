@@ -37,6 +37,7 @@ fn minted_exactly(rule: &Rule, now: u64) -> u128 {
 /// The whole part of [`minted_exactly`].
 #[inline(always)]
 fn minted(rule: &Rule, now: u64) -> u64 {
+    // As `sync::hint::rarely`, which this layer may not know.
     #[cold]
     #[inline]
     fn rarely() {}

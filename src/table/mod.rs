@@ -150,7 +150,8 @@ impl Table {
     /// instant during the search.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<Entry<'_>> {
-        self.find_at_home(hash).or_else(|| self.find_anywhere(hash))
+        self.prefetch(hash);
+        self.find_from(hash, Lane(home_lane(hash)))
     }
 
     /// [`find`](Self::find), in a bucket that has been fetched, looking in the `likely` lane first.
