@@ -45,8 +45,8 @@ without 'a fingerprint that spares its neighbours' table::first_calls_of_two_key
 without 'the fence before that scan' table::first_calls_pick_different_slots store/table/insert.rs \
     'fence(Ordering::SeqCst);' ''
 without 'a clock reading after that scan' table::a_twin_comes_and_goes_during_an_insert \
-    engine/decide.rs 'let pending = table.claim(' \
-    'let call = Call { at: Some(now), ..call }; let pending = table.claim('
+    engine/decide.rs 'let pending = self.claim(' \
+    'let call = Call { at: Some(now), ..call }; let pending = self.claim('
 without 'the look for a twin before evicting' table::a_first_call_may_evict_but_not_its_twin \
     store/table/insert.rs 'if in_debt && let' 'if false && let'
 without 'a clock reading after the word' table::threads_hold_different_clock_readings \

@@ -1,18 +1,16 @@
 //! Giving usage back without a receipt.
 
-use crossbeam_utils::Backoff;
-
 use super::Engine;
 use crate::algorithm::{WordGauge, with_gauge};
 use crate::policy::Algorithm;
 use crate::store::Lookup;
+use crate::sync::until_done;
 
 impl Engine {
     /// Lowers what the key has used by `cost`, down to nothing.
     pub(crate) fn credit(&self, hash: u64, cost: u64) {
-        let backoff = Backoff::new();
-        while cost > 0 && self.try_credit(hash, cost).is_none() {
-            backoff.spin();
+        if cost > 0 {
+            until_done(|| self.try_credit(hash, cost));
         }
         self.serve_key(hash);
     }

@@ -1,16 +1,16 @@
 //! The general path: any request, on any key, whether or not the policy is changing.
 
-use crossbeam_utils::Backoff;
-
+use super::newcomer::Newcomer;
 use super::record::{BucketReading, Site};
 use super::terms::{Version, View};
-use super::{ChargeRecord, Engine, Floor};
+use super::{ChargeRecord, Engine};
 use crate::algorithm::{Figures, Grant, Outcome, Request, WordGauge};
 use crate::algorithm::{grant, per_algorithm, with_gauge};
 use crate::decision::Decision;
 use crate::policy::Algorithm;
 use crate::store::Lookup;
 use crate::store::table::{Snapshot, Vacancy};
+use crate::sync::until_done;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
@@ -54,13 +54,7 @@ impl Engine {
         call: Call,
         mut record: Option<&mut ChargeRecord>,
     ) -> Decision {
-        let backoff = Backoff::new();
-        loop {
-            match self.decide_under(&self.view(), call, record.as_deref_mut()) {
-                Some(decision) => return decision,
-                None => backoff.spin(),
-            }
-        }
+        until_done(|| self.decide_under(&self.view(), call, record.as_deref_mut()))
     }
 
     /// What `request` would be told. Nothing is charged or stored.
@@ -194,21 +188,15 @@ impl Engine {
         call: Call,
         record: Option<&mut ChargeRecord>,
     ) -> Option<Evaluated<'v>> {
-        let (table, params) = (self.store.table()?, &view.terms.params);
-        // An early reading only makes other keys look more indebted than they are.
+        let (table, hash) = (self.store.table()?, call.hash);
         let now = call.at.unwrap_or_else(|| self.clock().glance());
         let floor = &self.environment.floor;
         let evaluated = Self::evaluate(view, call, floor.new_state(view), now);
         if evaluated.grant.cost == 0 {
             return self.terms.still(view.version).then_some(evaluated);
         }
-        let vacancy = table.vacancy(
-            call.hash,
-            self.settings().store.when_full,
-            #[inline(always)]
-            |payload| with_gauge!(params, view.open(payload), now, |gauge| gauge.rank()),
-        )?;
-        self.terms.still(view.version).then_some(())?;
+        let newcomer = Newcomer { table, view, hash, now };
+        let vacancy = self.vacancy(newcomer, self.settings().store.when_full)?;
         match vacancy {
             Vacancy::Full => {
                 if call.charges {
@@ -219,12 +207,7 @@ impl Engine {
             _ if !call.charges => return Some(evaluated),
             _ => {}
         }
-        if params.algorithm.is_calendar()
-            && let Some(payload) = vacancy.recovered_payload()
-        {
-            floor.raise_to(Floor::above(view.open(payload), view, now), view);
-        }
-        let pending = table.claim(call.hash, vacancy)?;
+        let pending = self.claim(newcomer, vacancy)?;
         // Anew: a twin may have come, recovered and gone since `now`. A new key is refused at no
         // time, so like any admission this needs no fence.
         let now = call.at.unwrap_or_else(|| self.clock().glance());

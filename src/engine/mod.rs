@@ -11,6 +11,7 @@ mod floor;
 #[cfg(all(test, not(dripgate_loom)))]
 mod lock_freedom;
 mod logged;
+mod newcomer;
 mod record;
 mod refund;
 #[cfg(feature = "save")]

@@ -1,13 +1,12 @@
 //! Charges that can be corrected: making them, and giving some of one back.
 
-use crossbeam_utils::Backoff;
-
 use super::record::Site;
 use super::terms::View;
 use super::{Admitted, Call, ChargeRecord, Engine};
 use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::{Outcome, Request};
 use crate::decision::Decision;
+use crate::sync::until_done;
 
 impl Engine {
     /// Decides `request`, and keeps what an exact refund needs.
@@ -30,13 +29,7 @@ impl Engine {
         hash: u64,
         request: Request,
     ) -> Result<Admitted, Decision> {
-        let backoff = Backoff::new();
-        loop {
-            match self.try_admit(hash, request) {
-                Some(result) => return result,
-                None => backoff.spin(),
-            }
-        }
+        until_done(|| self.try_admit(hash, request))
     }
 
     /// [`admit`](Self::admit) without a lock. A bucket can then give back only what cannot have refilled.
@@ -120,10 +113,7 @@ impl Engine {
             Site::Layer(_) | Site::Reserved(_) => self.refund_in_ledger(&record, tokens),
             _ if tokens == 0 => {}
             _ => {
-                let backoff = Backoff::new();
-                while self.try_refund(&record, tokens).is_none() {
-                    backoff.spin();
-                }
+                until_done(|| self.try_refund(&record, tokens));
                 self.serve_key(record.hash);
             }
         }

@@ -1,14 +1,14 @@
 //! Reading a key's usage out of an engine, and merging it into one, while checks go on.
 
-use crossbeam_utils::Backoff;
-
+use super::Engine;
+use super::newcomer::Newcomer;
 use super::terms::View;
-use super::{Engine, Floor};
 use crate::algorithm::standing::{DEBT_FRACTION, Merge, Standing};
 use crate::algorithm::{Params, WordGauge, with_gauge};
 use crate::policy::Algorithm;
 use crate::store::Lookup;
 use crate::store::table::{Table, Vacancy, WhenFull};
+use crate::sync::until_done;
 
 /// What became of usage that was brought to an engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,16 +17,6 @@ pub(crate) enum Merged {
     /// None of it counts any more.
     Recovered,
     NoRoom,
-}
-
-fn until_done<R>(mut attempt: impl FnMut() -> Option<R>) -> R {
-    let backoff = Backoff::new();
-    loop {
-        match attempt() {
-            Some(done) => return done,
-            None => backoff.spin(),
-        }
-    }
 }
 
 impl Engine {
@@ -104,22 +94,16 @@ impl Engine {
             return word.replace(payload).then_some(Merged::Stored);
         }
 
-        let table = self.store.table()?;
-        let used = |payload| with_gauge!(params, view.open(payload), now, |gauge| gauge.rank());
-        let vacancy = table.vacancy(hash, when_full, used)?;
-        self.terms.still(view.version).then_some(())?;
-        if let Vacancy::Full = vacancy {
-            return Some(Merged::NoRoom);
-        }
-        if let Some(lost) = vacancy.recovered_payload().filter(|_| params.algorithm.is_calendar()) {
-            self.environment.floor.raise_to(Floor::above(view.open(lost), view, now), view);
-        }
-        let pending = table.claim(hash, vacancy)?;
+        let newcomer = Newcomer { table: self.store.table()?, view, hash, now };
+        let pending = match self.vacancy(newcomer, when_full)? {
+            Vacancy::Full => return Some(Merged::NoRoom),
+            vacancy => self.claim(newcomer, vacancy)?,
+        };
         // As any insert, it either sees a change of policy or is cancelled by its sweep (P4).
         if self.terms.still(view.version) && pending.replace(state ^ view.version.seal()) {
             return Some(Merged::Stored);
         }
-        table.cancel(&pending);
+        newcomer.table.cancel(&pending);
         None
     }
 

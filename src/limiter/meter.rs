@@ -4,14 +4,13 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use crossbeam_utils::Backoff;
-
 use crate::algorithm::{Gauge, Outcome, Params, Request, WordGauge};
 use crate::algorithm::{grant, per_algorithm, with_gauge};
 use crate::clock::{Clock, SLACK};
 use crate::decision::Decision;
 use crate::error::{Error, ErrorKind};
 use crate::policy::{Algorithm, Policy};
+use crate::sync::until_done;
 
 /// What one connection, session or other holder has used: 8 bytes, and no heap.
 ///
@@ -168,13 +167,8 @@ impl Meter {
 
     #[inline(never)]
     fn decide(&self, state: &MeterState, request: Request, at: Option<u64>) -> Attempt {
-        let backoff = Backoff::new();
-        loop {
-            match attempt(&self.params, state, request, || at.unwrap_or_else(|| self.clock.now())) {
-                Some(attempt) => return attempt,
-                None => backoff.spin(),
-            }
-        }
+        let now = || at.unwrap_or_else(|| self.clock.now());
+        until_done(|| attempt(&self.params, state, request, now))
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicUsize;
 pub(crate) use std::sync::atomic::Ordering;
 use std::sync::{LockResult, PoisonError};
 
+use crossbeam_utils::Backoff;
 #[cfg(dripgate_loom)]
 pub(crate) use loom::sync::{Mutex, MutexGuard, atomic::fence};
 #[cfg(dripgate_loom)]
@@ -25,6 +26,18 @@ pub(crate) use std::sync::{Mutex, MutexGuard, atomic::fence};
 /// Takes a lock's guard whether or not a holder panicked: no holder leaves its data half-written.
 pub(crate) fn unpoisoned<G>(result: LockResult<G>) -> G {
     result.unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Repeats `attempt`, which gives `None` when it has lost a race, with a growing pause in between.
+#[inline(always)]
+pub(crate) fn until_done<R>(mut attempt: impl FnMut() -> Option<R>) -> R {
+    let backoff = Backoff::new();
+    loop {
+        match attempt() {
+            Some(done) => return done,
+            None => backoff.spin(),
+        }
+    }
 }
 
 /// A small number that tells this thread from those started shortly before and after it.
