@@ -106,7 +106,10 @@ impl<O: Hash + Eq> Part for TieredState<O> {
         contents.restore_blocks(routes.choose(None, None), restored);
         let (by_hash, clock) = (ByHash::new(&routes, &self.hasher), &self.environment.clock);
         let times = [contents.saved, Instant::on(clock)];
-        for section in &contents.sections {
+        // Copies come last: they miss refunds, so none may go where the key's usage itself has.
+        let (copies, usage): (Vec<_>, Vec<_>) =
+            contents.sections.iter().partition(|section| section.place.stay == Stay::Copy);
+        for section in usage.into_iter().chain(copies) {
             let tier = section.place.tier.as_deref().and_then(|name| routes.tier(name).ok());
             let tier = tier.filter(|tier| section.policy.carries_over_to(&tier.policy()));
             tier.zip(section.first_window())
@@ -137,6 +140,9 @@ impl<O: Hash + Eq> TieredState<O> {
         standing: &Standing,
     ) -> Option<Merged> {
         let Place { stay, is_named, tier: name } = &section.place;
+        if *stay == Stay::Copy {
+            return tier.map(|tier| self.trails.restore_copy(hash, tier, standing));
+        }
         let (keeps_usage, is_current) = (self.keeps_usage(routes.routes), *stay >= Stay::Latest);
         let to = routes.choose(hash, name.as_deref().filter(|_| *is_named));
         let is_own_still =

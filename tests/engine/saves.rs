@@ -2,6 +2,8 @@
 
 mod bad_input;
 #[cfg(all(feature = "tiers", feature = "calendar"))]
+mod receipts;
+#[cfg(all(feature = "tiers", feature = "calendar"))]
 mod tiers;
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -177,6 +177,15 @@ impl Trails {
         self.with_trail(hash, |trail| trail.take_over(hash, engine));
     }
 
+    pub(crate) fn restore_copy(
+        &self,
+        hash: u64,
+        tier: &Arc<Engine>,
+        copy: &crate::algorithm::standing::Standing,
+    ) -> super::Merged {
+        self.with_trail(hash, |trail| trail.restore_copy(hash, tier, copy))
+    }
+
     /// [`follow`](Self::follow), but it adds nothing twice, lowers nothing and evicts no key. False
     /// if there is no room in `to`.
     pub(crate) fn restore_move<'a>(
@@ -228,6 +237,7 @@ impl Engine {
                 Some(time) => engine.refund_from(hash, time, cost),
                 None => engine.credit(hash, cost),
             }
+            self.if_trail(hash, |trail| trail.note_share(hash, &engine, cost));
         }
     }
 
@@ -242,7 +252,7 @@ impl Engine {
             others.iter().for_each(|engine| lower(engine));
             self.if_trail(hash, |trail| {
                 trail.catch_up(hash, |_| true);
-                trail.forget_falls();
+                trail.forget_falls(hash);
             });
         }
     }

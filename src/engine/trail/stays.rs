@@ -41,6 +41,21 @@ impl Stay {
         let surplus = used(&standing) - used(&self.seen);
         (standing, surplus)
     }
+
+    /// In the holder, writes off up to `most` of how far the usage is below what the key brought,
+    /// and returns that. Only a call from before the key arrived can take it there.
+    fn write_off(&mut self, hash: u64, holder: &Engine, most: u64) -> u64 {
+        let shortfall = (self.passed_on - self.surplus(hash, holder).1).clamp(0, most.into());
+        self.passed_on -= shortfall;
+        shortfall as u64
+    }
+
+    /// Elsewhere, takes up to `most` of what the usage has fallen by, and returns that.
+    fn claim_fall(&mut self, most: u64) -> u64 {
+        let claimed = self.fallen.min(most);
+        self.fallen -= claimed;
+        claimed
+    }
 }
 
 /// Oldest first.
@@ -202,11 +217,17 @@ impl Trail {
         left: &Engine,
         (record, tokens): (&ChargeRecord, u64),
     ) -> Vec<(Arc<Engine>, Option<u64>, u64)> {
-        let Some(stay) = self.stay_at(left).filter(|stay| stay.fallen > 0) else {
+        let (is_past, hash) = (self.is_past(left), record.hash);
+        let refunded = self.stay_at(left).map_or(0, |stay| match is_past {
+            true => stay.claim_fall(tokens),
+            false => stay.write_off(hash, left, tokens),
+        });
+        if refunded == 0 {
             return Vec::new();
-        };
-        let (refunded, hash) = (stay.fallen.min(tokens), record.hash);
-        stay.fallen -= refunded;
+        }
+        // A copy has missed the refunds of calls that were made elsewhere.
+        let successor = self.kept_like(left).filter(|kept| !std::ptr::eq(&***kept, left));
+        let most_due = successor.map_or(u64::MAX, |kept| kept.used(hash).saturating_sub(refunded));
         let share = |stay: &mut Stay| {
             let kept = stay.kept.clone().filter(|_| !stay.is_at(left))?;
             let (params, now) = (kept.params(), kept.clock().now());
@@ -216,7 +237,7 @@ impl Trail {
                 return Some((kept, record.time(), tokens));
             }
             // Another kind may have counted only up to its limit.
-            let still_due = if is_like { 0 } else { left.used(hash) };
+            let still_due = if is_like { 0 } else { left.used(hash).min(most_due) };
             let brought = i128::from(stay.seen.used(&params, now)) + stay.passed_on;
             let credit = (brought - i128::from(still_due)).clamp(0, refunded.into());
             stay.passed_on -= credit;
@@ -226,14 +247,41 @@ impl Trail {
         self.0.iter_mut().filter_map(share).collect()
     }
 
+    /// After `kept` has given back its `share` of a refund, which no other may claim.
+    pub(super) fn note_share(&mut self, hash: u64, kept: &Engine, share: u64) {
+        self.catch_up(hash, |engine| std::ptr::eq(engine, kept));
+        self.stay_at(kept).into_iter().for_each(|stay| _ = stay.claim_fall(share));
+    }
+
     /// After a credit or a reset, which no refund may claim.
-    pub(super) fn forget_falls(&mut self) {
+    pub(super) fn forget_falls(&mut self, hash: u64) {
         self.0.iter_mut().for_each(|stay| stay.fallen = 0);
+        if let Some(holder) = self.holder().cloned() {
+            self.stay_at(&holder)
+                .into_iter()
+                .for_each(|it| _ = it.write_off(hash, &holder, u64::MAX));
+        }
     }
 
     pub(super) fn bytes(&self) -> usize {
         let seen = self.0.iter().map(|stay| size_of_val(&*stay.seen.counts));
         self.0.capacity() * size_of::<Stay>() + seen.sum::<usize>()
+    }
+
+    /// Puts back a saved copy, unless the key's usage has been brought to `tier` already.
+    #[cfg(feature = "save")]
+    pub(super) fn restore_copy(
+        &mut self,
+        hash: u64,
+        tier: &Arc<Engine>,
+        copy: &Standing,
+    ) -> Merged {
+        if self.has_been_in(tier) {
+            return Merged::Stored;
+        }
+        let merged = tier.restore_key(hash, copy);
+        self.0.insert(0, Stay::new(tier, self.kept_like(tier).is_none(), tier.standing(hash)));
+        merged
     }
 
     /// The engines that hold some of its usage.
@@ -266,7 +314,14 @@ impl Trail {
         let (Some(latest), holder) = (self.0.len().checked_sub(1), self.holder().cloned()) else {
             return false;
         };
-        let mattering: Vec<_> = self.0[..latest].iter().map(matters).collect();
+        let mut mattering: Vec<_> = self.0[..latest].iter().map(matters).collect();
+        // A copy misses refunds, so it needs the engine that has its kind's true usage.
+        for index in 0..latest {
+            let copy = self.0[index].engine.upgrade().filter(|_| mattering[index]);
+            if let Some(kept) = copy.and_then(|copy| self.kept_like(&copy)) {
+                (0..latest).for_each(|other| mattering[other] |= self.0[other].is_at(kept));
+            }
+        }
         let mut each = mattering.iter();
         // The latest has no entry there.
         self.0.retain(|stay| {
