@@ -50,6 +50,14 @@ struct Gate<T> {
 }
 
 impl<T> Gate<T> {
+    /// Gives back what is left, since the other end has ended, failed or is not ready.
+    fn rest<R>(&mut self, polled: &Poll<R>, context: &Context<'_>) {
+        match polled {
+            Poll::Ready(_) => self.throttle.release(),
+            Poll::Pending => self.throttle.stall(context.waker()),
+        }
+    }
+
     /// Lets the held item go with its cost, which is yet to be spent.
     fn poll_pass<E>(&mut self, context: &Context<'_>) -> Poll<Option<Passed<T, E>>> {
         let Some((_, cost)) = self.held else { return Poll::Ready(None) };
@@ -99,7 +107,7 @@ impl<S: Stream<Item = T>, T, F: FnMut(&T) -> u64> Stream for PacedItems<S, T, F>
         if this.gate.held.is_none() {
             let polled = this.inner.poll_next(context);
             let Poll::Ready(Some(item)) = polled else {
-                this.gate.throttle.release();
+                this.gate.rest(&polled, context);
                 return polled.map(|_| None);
             };
             let cost = (this.cost)(&item);
@@ -130,7 +138,7 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
         }
         let readiness = this.inner.as_mut().poll_ready(context);
         if !matches!(readiness, Poll::Ready(Ok(()))) {
-            this.gate.throttle.release();
+            this.gate.rest(&readiness, context);
             return readiness.map_err(ItemError::Sink);
         }
         match this.gate.poll_pass(context)? {
@@ -170,7 +178,7 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
         let this = self.project();
         let flushed = this.inner.poll_flush(context);
         if !matches!(flushed, Poll::Ready(Ok(()))) {
-            this.gate.throttle.release();
+            this.gate.rest(&flushed, context);
         }
         flushed.map_err(ItemError::Sink)
     }
@@ -193,6 +201,7 @@ impl<S: fmt::Debug, T, F> fmt::Debug for PacedItems<S, T, F> {
 }
 
 /// Why an item did not pass a [`PacedItems`].
+#[non_exhaustive]
 pub enum ItemError<T, E = Infallible> {
     /// The policy is `blocked`, the table is full, or the item costs more than a window holds.
     Refused {

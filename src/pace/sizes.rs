@@ -21,6 +21,8 @@ const SMALLEST_PART: u64 = 256;
 const SPARE_BYTES: u64 = 64 * 1024;
 /// How far a turn may slip before it is asked for anew.
 const SLIP: u64 = 1_000 * MILLISECOND;
+/// A bucket's may slip by no more turns than this, since all that slip can be spent together.
+const SLIP_TURNS: u64 = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Unit {
@@ -108,7 +110,10 @@ impl Sizes {
 
     /// How much later than foreseen a turn may come. A window's is foreseen to within two periods.
     pub(super) fn slip(&self) -> u64 {
-        if self.policy.algorithm().is_bucket() { SLIP } else { SLIP + 2 * self.policy.period_ns() }
+        match self.policy.algorithm().is_bucket() {
+            true => SLIP.min(self.life.saturating_mul(SLIP_TURNS)),
+            false => SLIP + 2 * self.policy.period_ns(),
+        }
     }
 
     /// Whether to settle for the `remaining` tokens of a window, which would otherwise go unused.
@@ -127,6 +132,16 @@ impl Sizes {
     pub(super) fn overflows(&self) -> bool {
         matches!(self.policy.algorithm(), Algorithm::TokenBucket | Algorithm::Gcra)
             && self.turn > self.policy.burst()
+    }
+
+    /// Whether giving back the rest of a turn would cost a sleep for which the bucket has no room.
+    /// That matters if the turn, or the `short_call` that was made of it, lasts only a few ticks.
+    pub(super) fn loses_refunds(&self, short_call: Option<u64>) -> bool {
+        let (algorithm, late) = (self.policy.algorithm(), self.minted_in(SHORTEST_TURN));
+        let room = if algorithm == Algorithm::LeakyBucket { 0 } else { self.policy.burst() };
+        algorithm.is_bucket()
+            && room < self.turn.saturating_add(late)
+            && (self.life == TURN || short_call.is_some_and(|tokens| tokens < late))
     }
 
     fn is_strict_window(&self) -> bool {

@@ -6,7 +6,8 @@
 //! 3. One that has had to wait, and makes small calls, asks for twice what those used of its last
 //!    turn, up to a full turn. So busy adapters get equal turns whatever their buffers, as in deficit
 //!    round robin, and one that falls silent has taken little.
-//! 4. What is left goes back as soon as the other end is not ready, and is not spent once stale.
+//! 4. What is left goes back as soon as the other end is not ready, and is not spent once stale. A
+//!    bucket that has no room for it waits one timer tick first, since a full pipe soon drains.
 //! 5. A wait has a deadline a little past its foreseen turn, and is then made anew. So a turn that
 //!    was sized for a fast policy is not waited for under a slow one, and one that nobody came for
 //!    is not added to a burst that has refilled since.
@@ -28,8 +29,8 @@ use crate::policy::{Algorithm, Policy};
 
 /// A wait that took this many nanoseconds has slept. A peek does not see a window's waiters.
 const SLEPT: u64 = 100_000;
-/// Between two turns of a window, so that the others that it woke get theirs: one timer tick.
-const PAUSE: u64 = 1_000_000;
+/// The shortest sleep that timers have.
+const TICK: u64 = 1_000_000;
 /// Each miss doubles the next deadline's margin, which by then is past the end of time.
 const MOST_MISSES: u32 = 40;
 
@@ -41,10 +42,14 @@ pub(super) struct Throttle {
     wait: Option<Wait>,
     asked: Asked,
     /// The turn after that. Its place in the queue keeps a small bucket from overflowing.
-    next_wait: Option<Wait>,
+    /// With the time for which it is foreseen.
+    next_wait: Option<(Wait, u64)>,
     /// Deadlines missed since the last grant.
     misses: u32,
+    /// Between two turns of a window, so that the others that it woke get theirs.
     pause: Option<Pause>,
+    /// Until rule 4 applies, while the other end is not ready.
+    grace: Option<Pause>,
     credit: Credit,
     streak: Streak,
 }
@@ -88,6 +93,7 @@ impl Throttle {
             next_wait: None,
             misses: 0,
             pause: None,
+            grace: None,
             credit: Credit::default(),
             streak: Streak::default(),
         }
@@ -154,7 +160,7 @@ impl Throttle {
             }
             if self.shares_a_window() && self.streak.since_pause >= self.sizes.turn {
                 self.streak.since_pause = 0;
-                self.pause = Some(Pause::new(self.engine.clock(), PAUSE));
+                self.pause = Some(Pause::new(self.engine.clock(), TICK));
             } else {
                 self.ask(need - self.credit.left(), foreseen);
             }
@@ -163,24 +169,40 @@ impl Throttle {
 
     pub(super) fn spend(&mut self, tokens: u64) {
         self.credit.spend(tokens);
+        self.grace = None;
         if tokens < self.sizes.turn {
             self.streak.in_small_calls = self.streak.in_small_calls.saturating_add(tokens);
         }
     }
 
-    /// Spends less than was allowed. Among others, the rest of the turn is kept for the next call.
+    /// Spends less than was allowed. Among others, or if a refund would be lost, the rest of the turn
+    /// is kept for the next call.
     pub(super) fn spend_short(&mut self, tokens: u64) {
         self.spend(tokens);
-        if self.streak.is_shared {
+        if self.streak.is_shared || self.loses_refunds(Some(tokens)) {
             self.streak.short_call = Some(tokens);
         } else {
             self.release();
         }
     }
 
+    /// Rule 4, for when the other end has just been pending.
+    pub(super) fn stall(&mut self, driver: impl Driver) {
+        let has_more = self.credit.left() > 0 || self.next_wait.is_some();
+        if has_more && self.loses_refunds(self.streak.short_call) {
+            let grace = self.grace.get_or_insert_with(|| Pause::new(self.engine.clock(), TICK));
+            if driver.poll_pause(grace).is_pending() {
+                return;
+            }
+            // It asked for too much, and that is lost.
+            self.streak.in_small_calls = 0;
+        }
+        self.release();
+    }
+
     /// Leaves the queue, and gives back all that has not been spent.
     pub(super) fn release(&mut self) {
-        (self.next_wait, self.wait, self.pause) = (None, None, None);
+        (self.next_wait, self.wait, self.pause, self.grace) = (None, None, None, None);
         self.credit.refund();
     }
 
@@ -208,6 +230,10 @@ impl Throttle {
             self.next_wait = None;
             self.credit.refund();
         }
+    }
+
+    fn loses_refunds(&self, short_call: Option<u64>) -> bool {
+        self.streak.has_waited && self.sizes.loses_refunds(short_call)
     }
 
     fn shares_a_window(&self) -> bool {
@@ -241,16 +267,18 @@ impl Throttle {
         if self.sizes.takes_remainder(standing.remaining()) {
             cost = cost.min(standing.remaining());
         }
+        let due = now.saturating_add(standing.retry_after().map_or(0, nanos).max(foreseen));
         let mut queued = None;
         if self.sizes.overflows() && cost == self.sizes.turn && has_waited {
-            queued = self.next_wait.take().or_else(|| self.join_queue(cost));
-            self.next_wait = self.join_queue(cost);
+            let join = |throttle: &Self| Some((throttle.join_queue(cost)?, due));
+            queued = self.next_wait.take().or_else(|| join(self));
+            self.next_wait = join(self);
         } else {
             self.next_wait = None;
         }
+        let (wait, due) = queued.unwrap_or_else(|| (Wait::new(self.route.clone(), cost), due));
         let margin = self.sizes.slip().saturating_mul(1 << self.misses.min(MOST_MISSES));
-        let patience = standing.retry_after().map_or(0, nanos).max(foreseen).saturating_add(margin);
-        let wait = queued.unwrap_or_else(|| Wait::new(self.route.clone(), cost));
+        let patience = due.saturating_sub(now).saturating_add(margin);
         self.wait = Some(wait.within(Duration::from_nanos(patience)));
         self.asked = Asked {
             cost,

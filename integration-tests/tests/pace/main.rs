@@ -6,6 +6,7 @@ mod bytes;
 mod changes;
 mod executors;
 mod items;
+mod pipes;
 mod random;
 mod sharing;
 mod simulation;

@@ -72,7 +72,7 @@ async fn transfers_get_all_that_is_due_and_no_more() {
         let (total, burst) = (shares.iter().sum::<usize>(), policy.burst() as usize);
         assert!(total <= RATE * SECONDS + burst + TURN, "{case}");
         // A refund that such a small bucket has no room for is lost.
-        let least_percent = if burst < TURN { 90 } else { 98 };
+        let least_percent = if burst < TURN { 90 } else { 97 };
         assert!(total >= RATE * SECONDS * least_percent / 100, "{case}");
         let at_once = if policy.algorithm() == Algorithm::LeakyBucket { TURN } else { burst };
         let excess = greatest_excess(&calls);

@@ -1,6 +1,8 @@
 //! Several adapters on one limit.
 
 use dripgate::{Limiter, TokioClock};
+use futures_util::future::join_all;
+use tokio::time::timeout;
 
 use crate::support::*;
 
@@ -80,4 +82,22 @@ async fn keys_share_nothing() {
     let shares = shares(&floods, 2_000).await;
     assert_even(&shares[..2], 200_000, "alice");
     assert_even(&shares[2..], 200_000, "bob");
+}
+
+#[tokio::test(start_paused = true)]
+async fn turns_that_nobody_came_for_are_not_spent_together_later() {
+    for text in ["1000000/s burst 500", "1000000/s burst 10000", "leaky-bucket 1000000/s"] {
+        let pacer = direct(text).pacer();
+        let mut transfers: Vec<_> =
+            (0..30).map(|at| Transfer::new(KINDS[at % 4], &pacer, Wire::default())).collect();
+        let mut run = async |millis| {
+            let all = transfers.iter_mut().map(|it| it.exactly(1 << 30, 8_192));
+            assert!(timeout(ms(millis), join_all(all)).await.is_err());
+            transfers.iter().map(|it| it.log.total()).sum::<usize>()
+        };
+        let before = run(1_000).await;
+        sleep(500).await;
+        let resumed = run(20).await - before;
+        assert!((10_000..=30_000).contains(&resumed), "{text}: {resumed}");
+    }
 }

@@ -52,6 +52,10 @@ impl ReadPacing {
         let size = self.call_size(buffer.len());
         let length = match read(&mut buffer[..size]) {
             Poll::Ready(Ok(length @ 1..)) => length,
+            Poll::Pending => {
+                self.throttle.stall(driver);
+                return Poll::Pending;
+            }
             nothing => {
                 self.throttle.release();
                 return nothing;

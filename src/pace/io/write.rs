@@ -28,7 +28,8 @@ impl WritePacing {
         match polled {
             Poll::Ready(Ok(written)) if written as u64 >= allowed => self.0.spend(allowed),
             Poll::Ready(Ok(written @ 1..)) => self.0.spend_short(written as u64),
-            _ => self.0.release(),
+            Poll::Ready(_) => self.0.release(),
+            Poll::Pending => self.0.stall(driver),
         }
         polled
     }
