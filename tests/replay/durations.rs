@@ -59,3 +59,28 @@ fn a_request_that_outlasts_the_window_gets_one_that_is_enough() {
     assert_has(&read(&["--duration", "took_s"], log).stderr, &["--reorder-window 499s"]);
     assert_eq!(clean(&["--duration", "took_s", "--reorder-window", "499s"], log)[0], "701 long 1");
 }
+
+#[test]
+fn traefik_is_replayed_at_its_start_in_either_zone() {
+    for name in ["StartUTC", "StartLocal"] {
+        let start = format!(r#""{name}":"1970-01-01T01:00:10+01:00""#);
+        let line = format!(r#"{{"ClientHost":"a",{start},"time":"1970-01-01T00:00:15Z"}}"#);
+        assert_eq!(clean(&[], line), ["10 a 1"]);
+    }
+}
+
+#[test]
+fn a_time_that_may_be_a_duration_gets_a_warning() {
+    let json = r#"{"timestamp":"2023-11-14T22:13:20Z","time":0.250,"ip":"a"}"#;
+    for log in [json, "timestamp,time,ip\n2023-11-14T22:13:20Z,250,a\n"] {
+        assert_has(&read(&[], log).stderr, &["if it is a duration, pass --time timestamp"]);
+        assert_eq!(clean(&["--time", "timestamp"], log), ["1700000000 a 1"]);
+    }
+}
+
+#[test]
+fn a_line_without_its_duration_says_so() {
+    let line = r#"c - - [01/Jan/1970:00:00:10 +0000] "GET /" 200 5"#;
+    let error = read(&["--duration", "request_time"], line).error();
+    assert_has(&error, &["no duration in `request_time`"]);
+}

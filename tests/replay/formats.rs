@@ -177,3 +177,30 @@ fn a_date_beside_a_small_number_is_not_dropped_in_silence() {
     assert_eq!(clean(&args, "day,time,key\n20231114,221320,a\n"), ["1700000000 a 1"]);
     assert_eq!(clean(&[], "date,time,key\n2023-11-14,1700000000,a\n"), ["1700000000 a 1"]);
 }
+
+#[test]
+fn the_client_is_found_among_the_words_before_the_ident() {
+    let line = |start| format!(r#"{start} - - [01/Jan/1970:00:00:01 +0000] "GET /" 200 5"#);
+    for (start, client) in [
+        ("192.0.2.1 shop.example", "192.0.2.1"),
+        ("192.0.2.1 51234", "192.0.2.1"),
+        ("192.0.2.1 (10.0.0.2)", "192.0.2.1"),
+        ("2001:db8::7 shop.example:443", "2001:db8::/64"),
+        ("10.0.0.2:80 192.0.2.1", "192.0.2.1"),
+        ("10.0.0.2:80 host.example", "host.example"),
+        ("blog.example:80 192.0.2.1", "192.0.2.1"),
+        ("- 192.0.2.1", "192.0.2.1"),
+        ("access.log.1:192.0.2.1", "192.0.2.1"),
+        ("access.log.1:17:192.0.2.1", "192.0.2.1"),
+        ("/var/log/access.2.gz:2001:db8::7", "2001:db8::/64"),
+        ("access_log:host.example", "host.example"),
+    ] {
+        assert_eq!(keys(&[], &line(start)), [client], "{start}");
+    }
+
+    let proxied = [line("192.0.2.1 10.0.0.2"), line("- 10.0.0.3")].join("\n");
+    let run = read(&[], &proxied);
+    assert_eq!(run.requests(), ["1 10.0.0.2 1", "1 10.0.0.3 1"]);
+    assert_has(&run.stderr, &["1 line began with several addresses", "--key first_address"]);
+    assert_eq!(keys(&["--key", "first_address"], &proxied), ["192.0.2.1", "10.0.0.3"]);
+}

@@ -17,15 +17,30 @@ pub struct Clients {
     keys: Keys,
 }
 
-/// It says where its key is, which spares a lookup one cache miss.
-struct Entry {
-    id: ClientId,
-    bytes: Range<u32>,
+/// Room for any IPv4 address.
+const SHORT_KEY_BYTES: usize = 15;
+
+/// It has a copy of its key or says where that is, which spares a lookup cache misses.
+enum Entry {
+    Short { id: ClientId, length: u8, bytes: [u8; SHORT_KEY_BYTES] },
+    Long { id: ClientId, bytes: Range<u32> },
 }
 
 impl Entry {
-    fn key<'a>(&self, keys: &'a Keys) -> &'a [u8] {
-        &keys.bytes[self.bytes.start as usize..self.bytes.end as usize]
+    fn new(id: ClientId, key: &[u8], start: u32) -> Self {
+        if key.len() > SHORT_KEY_BYTES {
+            return Self::Long { id, bytes: start..start + key.len() as u32 };
+        }
+        let mut bytes = [0; SHORT_KEY_BYTES];
+        bytes[..key.len()].copy_from_slice(key);
+        Self::Short { id, length: key.len() as u8, bytes }
+    }
+
+    fn key<'a>(&'a self, keys: &'a Keys) -> &'a [u8] {
+        match self {
+            Self::Short { length, bytes, .. } => &bytes[..usize::from(*length)],
+            Self::Long { bytes, .. } => &keys.bytes[bytes.start as usize..bytes.end as usize],
+        }
     }
 }
 
@@ -56,8 +71,9 @@ impl Clients {
     pub fn id(&mut self, key: &[u8]) -> Result<ClientId, String> {
         let Self { ids, hasher, keys } = self;
         let hash = hasher.hash_one(key);
-        if let Some(entry) = ids.find(hash, |entry| entry.key(keys) == key) {
-            return Ok(entry.id);
+        let known = ids.find(hash, |entry| entry.key(keys) == key);
+        if let Some(Entry::Short { id, .. } | Entry::Long { id, .. }) = known {
+            return Ok(*id);
         }
         let id = ClientId::try_from(keys.ends.len())
             .map_err(|_| format!("there are more than {} different keys", ClientId::MAX))?;
@@ -65,9 +81,8 @@ impl Clients {
             return Err(format!("the different keys come to more than {MAX_KEYS_GIB} GiB"));
         }
         keys.bytes.try_reserve(key.len()).map_err(|_| "the different keys do not fit in memory")?;
-        let start = keys.bytes() as u32;
+        let entry = Entry::new(id, key, keys.bytes() as u32);
         keys.push(key);
-        let entry = Entry { id, bytes: start..keys.bytes() as u32 };
         ids.insert_unique(hash, entry, |entry| hasher.hash_one(entry.key(keys)));
         Ok(id)
     }
@@ -100,5 +115,19 @@ impl PerClient {
 
     pub fn nonzero(&self) -> impl Iterator<Item = ClientId> {
         self.0.iter().zip(0..).filter(|(value, _)| **value > 0).map(|(_, id)| id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_that_differ_only_in_length_keep_their_numbers() {
+        let mut clients = Clients::default();
+        for length in (0..100).chain(0..100) {
+            let key = vec![0; length as usize];
+            assert_eq!((clients.id(&key), clients.key(length)), (Ok(length), &key[..]));
+        }
     }
 }

@@ -33,13 +33,16 @@ impl<'a> Decimal<'a> {
         let push =
             |value: u64, digit: &u8| value.checked_mul(10)?.checked_add((digit - b'0').into());
         let places = self.places(power);
-        let value = self.digits().take(places).try_fold(0, push).filter(|_| !self.is_negative)?;
+        let whole = &self.whole[..places.min(self.whole.len())];
+        let fraction = &self.fraction[..(places - whole.len()).min(self.fraction.len())];
+        let value = whole.iter().try_fold(0, push).filter(|_| !self.is_negative)?;
+        let value = fraction.iter().try_fold(value, push)?;
         let zeros = places.saturating_sub(self.whole.len() + self.fraction.len());
         value.checked_mul(10u64.checked_pow(zeros as u32)?)
     }
 
     pub fn is_whole(&self) -> bool {
-        self.digits().skip(self.places(0)).all(|&digit| digit == b'0')
+        self.whole.iter().chain(self.fraction).skip(self.places(0)).all(|&digit| digit == b'0')
     }
 
     /// Whether the digits stop before the units, as in `1.7E+09`.
@@ -50,10 +53,6 @@ impl<'a> Decimal<'a> {
     /// Whether it could as well be a number of thousands, as `1.000` and `1,500` could.
     pub fn may_be_grouped(&self) -> bool {
         self.exponent.is_none() && self.fraction.len() == 3 && self.whole.len() <= 3
-    }
-
-    fn digits(&self) -> impl Iterator<Item = &u8> {
-        self.whole.iter().chain(self.fraction)
     }
 
     /// How many digits come before the mark in the number times 10 to `power`.

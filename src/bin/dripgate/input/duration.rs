@@ -16,6 +16,8 @@ pub fn read(text: &[u8], name: &str, unit: Option<Unit>, notes: &mut Notes) -> R
     // How servers log a request that they never finished.
     if matches!(text, b"-" | b"-1") {
         return Ok(0);
+    } else if text.is_empty() {
+        return Err(format!("it has no duration in `{name}`"));
     }
     let written = SYMBOLS.iter().find_map(|&(symbol, unit)| {
         Some((text.strip_suffix(symbol.as_bytes())?.trim_ascii(), unit))

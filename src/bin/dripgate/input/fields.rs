@@ -1,18 +1,19 @@
 //! Which fields of a line are wanted, and by what names.
 
-use std::array;
-
 use super::key::KeyKind;
 use crate::args::ReplayArgs;
 use crate::escape::{as_text, shortened};
 
 // The names that servers and common exports use, best first. A new name goes last, so that a log
-// with two of them keeps its meaning. Traefik and ALB call a request's end `time`.
+// with two of them keeps its meaning, unless it is one server's own for a request's start: Traefik
+// and ALB call the end `time`.
 const TIME_NAMES: &[&[&str]] = &[
-    &["StartUTC", "request_creation_time"],
+    &["StartUTC", "StartLocal", "request_creation_time", CLOUDFLARE_TIME],
     &["time", "ts", "msec", "timestamp", "@timestamp", "time_iso8601", "time_local", "datetime"],
-    &["start_time", "StartLocal", CLOUDFLARE_TIME, "date_time", "date"],
+    &["start_time", "date_time", "date"],
 ];
+/// Only the first is a date. The others can show that `time` is no time.
+const DATE_NAMES: &[&str] = &["date", "timestamp", "@timestamp", "ts", "datetime"];
 /// The times that are known to be a request's start.
 const STARTS: &[&str] =
     &["StartUTC", "request_creation_time", "start_time", "StartLocal", CLOUDFLARE_TIME];
@@ -169,7 +170,7 @@ impl Fields {
             Some(name) if is(name, "bytes") => Wanted::new("cost", BYTES_NAMES, true),
             named => Wanted::optional("cost", named, &["cost"]),
         };
-        let date = Wanted::optional("date", args.date.as_deref(), &["date"]);
+        let date = Wanted::optional("date", args.date.as_deref(), DATE_NAMES);
         let duration = Wanted::optional("duration", args.duration.as_deref(), DURATION_NAMES);
         Self {
             is_first_key_verbatim: is(&key.names[0], "key"),
@@ -237,11 +238,14 @@ impl Columns {
 
     #[inline]
     pub fn record<'a>(&self, fields: &Fields, text_at: impl Fn(usize) -> &'a [u8]) -> Record<'a> {
-        array::from_fn(|role| match self.0[role] {
-            Some(Found { rank, position }) if role != DURATION || fields.reads_duration => {
-                Value { text: text_at(position), rank }
+        let mut record = Record::default();
+        for (role, found) in self.0.iter().enumerate() {
+            if let Some(Found { rank, position }) = *found
+                && (role != DURATION || fields.reads_duration)
+            {
+                record[role] = Value { text: text_at(position), rank };
             }
-            _ => Value::default(),
-        })
+        }
+        record
     }
 }

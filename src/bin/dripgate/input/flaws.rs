@@ -67,6 +67,8 @@ pub struct Notes {
     pub assumed_utc: bool,
     /// Some time beside a date was a number as small as a time of day.
     pub unused_date: bool,
+    /// Another field that holds a time, beside a `time` that was as small as a duration.
+    pub unused_time: Option<String>,
     /// Some duration had no unit, and none was given.
     pub assumed_seconds: bool,
     /// A field that `--duration` could name.
@@ -75,6 +77,8 @@ pub struct Notes {
     pub already_start: Option<String>,
     /// Keys that were the first of a list of addresses.
     pub forwarded: u64,
+    /// Lines that had another address before their client's.
+    pub several_addresses: u64,
     /// Requests whose client was `-`.
     pub without_client: u64,
     /// The first few of Compose's services that logged a request.

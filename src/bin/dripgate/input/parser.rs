@@ -111,7 +111,7 @@ impl Parser {
         }
 
         let is_json = matches!(reader, Reader::Jsonl(_));
-        let Some(record) = reader.read(message.text, &self.fields)? else { return Ok(None) };
+        let Some(record) = reader.read(message.text, &self.fields, notes)? else { return Ok(None) };
         if message.count > MAX_REPEATS {
             return Err(format!("it is repeated more than {MAX_REPEATS} times").into());
         }

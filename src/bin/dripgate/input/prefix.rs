@@ -124,6 +124,8 @@ fn kubectl(line: &[u8]) -> Option<&[u8]> {
 
 /// The service and what follows, in `web-1  | text`. The prefix may be in colour.
 fn compose(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    // A quick way out for most lines.
+    memchr(b'|', line)?;
     let line = after_colour(line);
     let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.@".contains(byte);
     let (name, rest) = line.split_at(line.iter().position(|byte| !is_in_name(byte))?);

@@ -4,7 +4,7 @@ use super::decimal::Decimal;
 use super::fields::{COST, DATE, DURATION, Fields, KEY, Record, TIME};
 use super::flaws::Fault;
 use super::key::KeyReader;
-use super::time::TimeReader;
+use super::time::{SECOND, TimeReader};
 use super::{Notes, Request, duration};
 use crate::args::{ReplayArgs, Unit};
 use crate::clients::Clients;
@@ -16,6 +16,8 @@ const MAX_KEY_KIB: usize = 64;
 const MAX_LONG_KEYS_MIB: usize = 64;
 /// How many requests are searched for a duration to point out.
 const SEARCHED_FOR_DURATION: u64 = 1000;
+/// A minute in microseconds, if that is taken for seconds.
+const LONGEST_DURATION: u64 = 60_000_000 * SECOND;
 
 pub struct Values {
     pub times: TimeReader,
@@ -47,8 +49,16 @@ impl Values {
         clients: &mut Clients,
         notes: &mut Notes,
     ) -> Result<Request, Fault> {
-        let (time, date) = (record[TIME].text, record[DATE].text);
-        let mut time = self.times.read(time, date, fields.time_has_any_unit(record), notes)?;
+        let (date, has_any_unit) = (record[DATE], fields.time_has_any_unit(record));
+        let joined = if date.rank == 0 { date.text } else { &[] };
+        let mut time = self.times.read(record[TIME].text, joined, has_any_unit, notes)?;
+        if date.rank > 0
+            && time < LONGEST_DURATION
+            && !self.is_time_named
+            && fields.name(TIME, record) == "time"
+        {
+            notes.unused_time.get_or_insert_with(|| fields.name(DATE, record).into());
+        }
         if fields.wanted[DURATION].is_required {
             time = self.start(time, record, fields, notes)?;
         } else if fields.reads_duration {

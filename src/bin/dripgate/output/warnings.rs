@@ -74,6 +74,11 @@ fn assumptions(notes: &Notes) -> Vec<String> {
                 .into(),
         );
     }
+    if let Some(name) = &notes.unused_time {
+        warnings.push(format!(
+            "the field `time` was read as Unix seconds in 1970; if it is a duration, pass --time {name}"
+        ));
+    }
     if notes.assumed_seconds {
         warnings.push("durations were read as seconds; --duration-unit names another unit".into());
     }
@@ -85,6 +90,13 @@ fn assumptions(notes: &Notes) -> Vec<String> {
             "{} had a list of addresses, as in X-Forwarded-For; the first was taken for the \
              client, though clients can forge it",
             counted(notes.forwarded, "request")
+        ));
+    }
+    if notes.several_addresses > 0 {
+        warnings.push(format!(
+            "{} began with several addresses, and the last was taken for the client; if that is a \
+             proxy, pass --key first_address",
+            counted(notes.several_addresses, "line")
         ));
     }
     if notes.without_client > 0 {

@@ -2,13 +2,14 @@
 //! `client ident user [time] "request" status bytes "referer" "user agent"`.
 
 use std::iter;
+use std::net::SocketAddr;
 
 use memchr::{memchr, memchr_iter, memrchr};
 
-use crate::input::fields::{Columns, Fields, Record};
+use crate::input::fields::{Columns, Fields, KEY, Record};
 use crate::input::flaws::Fault;
-use crate::input::key::{address, request_line};
-use crate::input::{closing_quote, is_digits, word};
+use crate::input::key::{KeyKind, address, request_line};
+use crate::input::{Notes, closing_quote, is_digits, word};
 
 const NOT_CLF: &str = "it is not like `client - - [time] \"request\" status bytes`";
 /// Between the time and the request. S3's log has more, and its client among them.
@@ -16,9 +17,10 @@ const MAX_INSERTED: usize = 2;
 
 type Getter = for<'a> fn(&Entry<'a>) -> &'a [u8];
 
-const FIELDS: [(&str, Getter); 24] = [
-    ("client", |entry| entry.who().0),
-    ("user", |entry| entry.who().1),
+const FIELDS: [(&str, Getter); 25] = [
+    ("client", |entry| entry.client()),
+    ("user", |entry| entry.around_ident().1),
+    ("first_address", |entry| entry.addresses().next().unwrap_or_else(|| entry.client())),
     ("time", |entry| entry.time),
     ("extra", |entry| unquoted(entry.inserted)),
     ("request", |entry| entry.request),
@@ -32,8 +34,8 @@ const FIELDS: [(&str, Getter); 24] = [
     ("x_forwarded_for", |entry| entry.forwarded_for()),
     ("request_time", |entry| entry.request_time()),
     // The same under nginx's names.
-    ("remote_addr", |entry| entry.who().0),
-    ("remote_user", |entry| entry.who().1),
+    ("remote_addr", |entry| entry.client()),
+    ("remote_user", |entry| entry.around_ident().1),
     ("time_local", |entry| entry.time),
     ("request_method", |entry| request_line(entry.request).0),
     ("request_uri", |entry| request_line(entry.request).1),
@@ -61,9 +63,19 @@ impl Clf {
     }
 
     #[inline]
-    pub fn read<'a>(&self, line: &'a [u8], fields: &Fields) -> Result<Record<'a>, Fault> {
+    pub fn read<'a>(
+        &self,
+        line: &'a [u8],
+        fields: &Fields,
+        notes: &mut Notes,
+    ) -> Result<Record<'a>, Fault> {
         let entry = Entry::parse(line).ok_or_else(|| Fault::broken(NOT_CLF))?;
-        Ok(self.0.record(fields, |index| FIELDS[index].1(&entry)))
+        let record = self.0.record(fields, |index| FIELDS[index].1(&entry));
+        let is_first = std::ptr::eq(record[KEY].text.as_ptr(), entry.prefix.as_ptr());
+        if !is_first && fields.key_kind(&record) == KeyKind::Client {
+            notes.several_addresses += u64::from(entry.addresses().nth(1).is_some());
+        }
+        Ok(record)
     }
 }
 
@@ -109,18 +121,42 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// The client and the user. A virtual host or a syslog header may come first, so the client is
-    /// what comes before the ident, which is all but always `-`.
-    fn who(&self) -> (&'a [u8], &'a [u8]) {
+    /// What comes before the ident, which is all but always `-`, and the user after it.
+    fn around_ident(&self) -> (&'a [u8], &'a [u8]) {
         let (first, after_first) = list(self.prefix);
-        let (mut client, mut rest) = (first, after_first);
+        let mut rest = after_first;
         loop {
             match list(rest) {
-                (_, []) => return (unquoted(first), word(after_first).1.trim_ascii()),
-                (b"-", user) => return (unquoted(client), after_forwarded(user.trim_ascii())),
-                next => (client, rest) = next,
+                (_, []) => return (first, word(after_first).1.trim_ascii()),
+                (b"-", user) => {
+                    let before = &self.prefix[..self.prefix.len() - rest.len()];
+                    return (before, after_forwarded(user.trim_ascii()));
+                }
+                (_, after) => rest = after,
             }
         }
+    }
+
+    /// A virtual host, a port or a proxy may stand beside it, so of several words it is the last
+    /// address, or else the last word.
+    fn client(&self) -> &'a [u8] {
+        // Most lines have a bare IPv4 address or name, and then the ident.
+        let end = self.prefix.iter().position(|byte| matches!(byte, b':' | ..=b','));
+        if let (client, [b' ', b'-', b' ', ..]) = self.prefix.split_at(end.unwrap_or(0)) {
+            return client;
+        }
+        let before = self.around_ident().0;
+        let last = lists(before).last().unwrap_or_default();
+        if last.len() == before.len() { last } else { self.addresses().last().unwrap_or(last) }
+    }
+
+    /// The addresses, or lists of them, before the ident. One with a port is a virtual host, unless
+    /// it is the last word.
+    fn addresses(&self) -> impl Iterator<Item = &'a [u8]> {
+        let mut words = lists(self.around_ident().0).peekable();
+        iter::from_fn(move || Some((words.next()?, words.peek().is_none())))
+            .filter(|(text, is_last)| ends_in_address(text) && (*is_last || !has_port(text)))
+            .map(|(text, _)| text)
     }
 
     /// Each quoted field after the size, and what follows it.
@@ -141,8 +177,7 @@ impl<'a> Entry<'a> {
     /// Where nginx's own configuration puts it, unless something else is there.
     fn forwarded_for(&self) -> &'a [u8] {
         let text = self.quoted_extra(2);
-        let last = text.rsplit(|&byte| byte == b',').next().unwrap_or_default();
-        if text == b"-" || address(last).is_some() { text } else { &[] }
+        if text == b"-" || ends_in_address(text) { text } else { &[] }
     }
 
     /// The first added field that is like nginx's `0.250`, bare or as `rt=0.250`.
@@ -196,6 +231,39 @@ fn list(text: &[u8]) -> (&[u8], &[u8]) {
         (last, rest) = word(rest);
     }
     text.split_at(text.len() - rest.len())
+}
+
+/// Each [`list`] in `text`, without quotes or `grep`'s prefix.
+fn lists(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text = after_file_name(text);
+    iter::from_fn(move || {
+        let first;
+        (first, text) = list(text);
+        (!first.is_empty()).then(|| unquoted(first))
+    })
+}
+
+/// Over several files, `grep` writes `access.log.1:` before each line, and with `-n` its number.
+fn after_file_name(text: &[u8]) -> &[u8] {
+    let after = |text: &[u8], is_prefix: fn(&[u8]) -> bool| {
+        let first = word(text).0;
+        let colon = memchr(b':', first)?;
+        (is_prefix(&first[..colon]) && !is_digits(&first[colon + 1..])).then_some(colon + 1)
+    };
+    let Some(name) = after(text, |name| name.windows(3).any(|it| it == b"log")) else {
+        return text;
+    };
+    let text = &text[name..];
+    let number = after(text, is_digits).filter(|_| address(word(text).0).is_none());
+    &text[number.unwrap_or(0)..]
+}
+
+fn ends_in_address(list: &[u8]) -> bool {
+    list.rsplit(|&byte| byte == b',').next().and_then(address).is_some()
+}
+
+fn has_port(text: &[u8]) -> bool {
+    str::from_utf8(text).is_ok_and(|text| text.parse::<SocketAddr>().is_ok())
 }
 
 /// ingress-nginx once wrote `client - [forwarded] - user`.

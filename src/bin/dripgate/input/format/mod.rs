@@ -9,7 +9,7 @@ mod table;
 mod w3c;
 
 use super::fields::{Fields, Record};
-use super::flaws::{Clue, Fault};
+use super::flaws::{Clue, Fault, Notes};
 use crate::args::{Format, ReplayArgs};
 use crate::escape::quoted;
 use clf::Clf;
@@ -65,9 +65,10 @@ impl Reader {
         &'a mut self,
         line: &'a [u8],
         fields: &Fields,
+        notes: &mut Notes,
     ) -> Result<Option<Record<'a>>, Fault> {
         match self {
-            Self::Clf(clf) => clf.read(line, fields).map(Some),
+            Self::Clf(clf) => clf.read(line, fields, notes).map(Some),
             Self::Jsonl(json) => json.read(line, fields).map(Some),
             Self::Layouts(layouts) => layouts.read(line, fields).map(Some),
             Self::Pattern(pattern) => pattern.read(line, fields).map(Some),
