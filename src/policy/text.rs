@@ -75,6 +75,9 @@ fn is_word(word: &str, keyword: &str) -> bool {
 }
 
 fn parse(text: &str) -> Result<Policy, String> {
+    // As it is pasted from nginx's configuration.
+    let text = text.trim().trim_end_matches(';');
+    let text = text.strip_prefix("rate=").unwrap_or(text);
     // A zone's name has slashes of its own.
     let all: Vec<_> = text.split_whitespace().collect();
     let (rate, zone) = match all.iter().position(|word| is_word(word, "in")) {
@@ -166,6 +169,8 @@ fn with_options(
             burst = whole.ok_or_else(|| format!("the {option} is whole, as in `{example}`"))?;
         }
     }
+    // nginx's word for a bucket that admits its burst at once.
+    words.next_if(|word| option == "burst" && is_word(word, "nodelay"));
     if let Some(extra) = words.next() {
         return Err(format!("unexpected {extra:?}; the full form is like `{example}`"));
     }

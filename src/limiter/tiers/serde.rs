@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::hash::Hash;
+use std::time::Duration;
 
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
@@ -19,7 +20,18 @@ struct TierTable {
     max_log_entries: Option<usize>,
     #[serde(default)]
     when_full: WhenFull,
-    block_when_limited: Option<String>,
+    block_when_limited: Option<Length>,
+}
+
+struct Length(Duration);
+
+impl<'de> Deserialize<'de> for Length {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // What is not text fails as an empty text does, with the form to write.
+        let text = String::deserialize(deserializer).unwrap_or_default();
+        let invalid = |cause| de::Error::custom(format!("invalid block_when_limited: {cause}"));
+        parse_duration(&text).map(Self).map_err(invalid)
+    }
 }
 
 struct TextOrTable;
@@ -39,11 +51,7 @@ impl<'de> de::Visitor<'de> for TextOrTable {
         let TierTable { policy, max_keys, max_log_entries, when_full, block_when_limited } =
             TierTable::deserialize(MapAccessDeserializer::new(map))?;
         let max_keys = max_keys.unwrap_or(Tier::new(policy).max_keys);
-        let length = |text: String| {
-            parse_duration(&text)
-                .map_err(|cause| de::Error::custom(format!("invalid block_when_limited: {cause}")))
-        };
-        let block_when_limited = block_when_limited.map(length).transpose()?;
+        let block_when_limited = block_when_limited.map(|Length(length)| length);
         Ok(Tier { policy, max_keys, max_log_entries, when_full, block_when_limited })
     }
 }

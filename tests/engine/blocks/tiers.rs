@@ -122,3 +122,13 @@ fn a_held_waiter_follows_its_key_to_another_tier_and_out_of_the_block() {
         }
     }
 }
+
+#[test]
+fn a_length_without_a_unit_is_told_how_to_write_one() {
+    for length in ["600", "\"600\""] {
+        let tier = format!("{{ policy = \"1/s\", block_when_limited = {length} }}");
+        let file = format!("default = \"free\"\ntiers.free = {tier}");
+        let message = toml::from_str::<Tiers<String>>(&file).unwrap_err().to_string();
+        assert!(message.contains("as in \"15min\""), "{message}");
+    }
+}
