@@ -108,9 +108,13 @@ async fn under_lasting_overload_the_excess_is_refused_and_no_charge_is() {
     }
     let cause = store.last_error().unwrap().to_string();
     assert!(cause.contains("faster than"), "{cause}");
+    // The first to be shed may all be abandoned calls, so let the rest of the queue fall due.
+    std::thread::sleep(TIMEOUT);
     let (checks, charges) = (join_all(checks).await, join_all(charges).await);
     let (shed, decided): (Vec<_>, Vec<_>) = checks.into_iter().partition(Decision::is_degraded);
-    assert!(!shed.is_empty() && shed.iter().all(|it| it.outcome() == Outcome::Unavailable));
+    assert!(!shed.is_empty());
+    let is_refused = |it: &Decision| it.outcome() == Outcome::Unavailable;
+    assert!(shed.iter().all(is_refused), "{:?}", store.last_error());
     assert!(!charges.iter().any(Decision::is_degraded));
     let open_checks = join_all(open_checks).await;
     assert!(
