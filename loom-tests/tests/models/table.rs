@@ -78,6 +78,7 @@ fn a_first_call_may_evict_but_not_its_twin() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Check(KEY, 1)])
         .after(&[Peek(KEY)])
+        .with_stale_values(Some(1))
         .must_be_serializable();
 }
 
@@ -112,6 +113,7 @@ fn a_charge_races_reuse_by_a_lookalike() {
         .thread(&[Check(KEY, 1)])
         .thread(&[Reset(KEY), Check(OTHER, 1)])
         .after(&[Peek(KEY), Peek(OTHER)])
+        .with_stale_values(Some(1))
         .must_be_serializable();
 }
 
