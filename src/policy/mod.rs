@@ -2,6 +2,7 @@
 
 #[cfg(feature = "calendar")]
 pub(crate) mod calendar;
+mod nginx;
 mod quantity;
 pub(crate) mod range;
 #[cfg(feature = "serde")]
@@ -103,7 +104,8 @@ impl Algorithm {
 /// | `leaky-bucket N/W queue B` | [`leaky_bucket`](Self::leaky_bucket) |
 /// | `fixed-window N/W` | [`fixed_window`](Self::fixed_window) |
 /// | `fixed-window N/W from-first` | [`fixed_window_from_first`](Self::fixed_window_from_first) |
-/// | `N/month`, `fixed-window N/day in Europe/Paris` | none; see below |
+/// | `N/month`, `N/month from 15` | `calendar_month`, `with_billing_day` |
+/// | `N/day in Europe/Paris`, `N/week in UTC`, `N/year in UTC` | `calendar_day`, `calendar_week`, `calendar_year`, `with_time_zone` |
 /// | `sliding-counter N/W` | [`sliding_counter`](Self::sliding_counter) |
 /// | `sliding-log N/W` | [`sliding_log`](Self::sliding_log) |
 /// | `unlimited`, `blocked` | [`unlimited`](Self::unlimited), [`blocked`](Self::blocked) |
@@ -114,12 +116,18 @@ impl Algorithm {
 /// | `/W` | `/s`, `/10s`, `/1.5s`, `/1m30s`, `per hour` | The units are `ns`, `us`, `ms`, `s`, `min`, `h`, `d`, `w` and `y`, or their full names. |
 /// | `B` | `burst 50`, `burst=50`, `burst 1MiB` | It defaults to `N`, rounded down and at least 1. |
 ///
-/// Letter case is ignored, so `/M` is a minute. Only `Mb` and its like are refused, as meaning bits.
+/// Letter case is ignored. Text that could mean two things is an error that offers both: `1B`
+/// (billions or bytes), `1Mb` (bits or bytes), `/M` (minutes or months), and `fixed-window 10/week`
+/// or `/year` (the calendar's, or a fixed length).
+///
+/// Text with nginx's `rate=` or `nodelay` means what it means in nginx. `rate=2r/s` admits one call
+/// at once, `rate=2r/s burst=5 nodelay` admits six, and `rate=2r/s burst=5` is
+/// `leaky-bucket 2/s queue 6`.
 ///
 /// With the `calendar` feature, a `day`, `week` (from Monday), `month` or `year` can be `in` an IANA
-/// time zone or `in UTC`. A month is always the calendar's, in UTC by default. Any other window
-/// without a zone is a fixed length counted from 1970: `fixed-window 10/w` turns on Thursdays, and
-/// `/y` every 365 days.
+/// time zone or `in UTC`. A month is always the calendar's, in UTC by default, and `from 15` makes it
+/// renew on the 15th. Any other window without a zone is a fixed length counted from 1970:
+/// `fixed-window 10/7d` turns on Thursdays.
 ///
 /// # Range
 ///
@@ -130,7 +138,7 @@ impl Algorithm {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Policy {
     algorithm: Algorithm,
-    /// A calendar window's calendar, by its place in the process's list. Otherwise zero.
+    /// A calendar window's calendar, by its id in the process's registry. Otherwise zero.
     calendar: u16,
     count: u64,
     period_ns: u64,
@@ -289,8 +297,8 @@ impl Policy {
         self.carries_over_to(next).then_some(()).ok_or_else(|| {
             let message = format!(
                 "what keys have used under `{self}` cannot carry over to `{next}`: the algorithm \
-                 and a window's length and zone must stay the same; `replace_policy` changes them and \
-                 resets every key"
+                 and a window's length, billing day and zone must stay the same; `replace_policy` \
+                 changes them and resets every key"
             );
             Error::new(ErrorKind::CannotCarryOver, message)
         })

@@ -7,6 +7,8 @@ pub(super) type Words<'a> = Peekable<SplitWhitespace<'a>>;
 
 const SECOND: u64 = 1_000_000_000;
 pub(super) const DAY: u64 = 86_400 * SECOND;
+/// Rounding may change a count by one part in this many.
+const ROUNDING_PARTS: u128 = 1_000_000_000;
 
 /// Longest first. The first spelling is the one printed.
 const UNITS: [(u64, &[&str]); 9] = [
@@ -55,6 +57,27 @@ impl Fraction {
 
     pub(super) fn whole(self) -> Option<u64> {
         self.above.try_into().ok().filter(|_| self.below == 1)
+    }
+
+    /// A simple fraction that is the same to nine digits, as 5/3 is for `1.6666666666666667`. It is
+    /// the first such convergent of the continued fraction.
+    pub(super) fn rounded(self) -> Self {
+        let (mut previous, mut current) =
+            (Self { above: 0, below: 1 }, Self { above: 1, below: 0 });
+        let (mut dividend, mut divisor) = (self.above, self.below);
+        loop {
+            // No convergent has a larger term than `self`, so nothing overflows.
+            let quotient = dividend / divisor;
+            let next = Self {
+                above: quotient * current.above + previous.above,
+                below: quotient * current.below + previous.below,
+            };
+            (previous, current, dividend, divisor) = (current, next, divisor, dividend % divisor);
+            // The relative error is `divisor / (self.above * current.below)`.
+            if divisor <= self.above.saturating_mul(current.below) / ROUNDING_PARTS {
+                return current;
+            }
+        }
     }
 }
 
@@ -105,16 +128,36 @@ pub(super) fn count(words: &mut Words<'_>, noun: &str, example: &str) -> Result<
              trailing zero, as in `1500/s` or `1.5/s`"
         ));
     }
-    Fraction::parse(digits, factor).filter(|it| it.above <= u64::MAX.into()).ok_or_else(|| {
+    let number =
+        Fraction::parse(digits, factor).filter(|it| it.above / it.below <= u64::MAX.into());
+    let number = number.ok_or_else(|| {
         format!(
-            "the {noun} must be a number below 2^64, with no commas, as in `{example}`, not {word:?}"
+            "the {noun} must be a number below 2^64, with no commas and at most 25 digits, as in \
+             `{example}`, not {word:?}"
         )
-    })
+    })?;
+    if suffix.eq_ignore_ascii_case("b") {
+        let bytes = if digits == "1" { "byte" } else { "bytes" };
+        return Err(format!(
+            "{suffix:?} could mean billions or bytes; write `{digits}G` or `{digits} {bytes}`, as in \
+             `1G/d` or `500 bytes/s`"
+        ));
+    }
+    Ok(number)
+}
+
+pub(super) fn whole_count(words: &mut Words<'_>, noun: &str, example: &str) -> Result<u64, String> {
+    let whole = count(words, noun, example)?.whole();
+    whole.ok_or_else(|| format!("the {noun} is whole, as in `{example}`"))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Period {
-    Nanos(u128),
+    Fixed {
+        nanos: u128,
+        /// `week` or `year`, if the period is one of those and is spelled out.
+        calendar_word: Option<&'static str>,
+    },
     Month,
 }
 
@@ -127,6 +170,11 @@ pub(super) fn period(words: &mut Words<'_>) -> Result<Period, String> {
             && text.contains(|it: char| it.is_ascii_digit())
     }) {
         text += word;
+    }
+    if digits_and_rest(&text).1 == "M" {
+        return Err(
+            "\"M\" could mean minutes or months; write `min` or `month`, as in `10/min`".into()
+        );
     }
     let text = text.to_lowercase();
     let (mut rest, mut total, mut last_length) = (&*text, 0u128, u64::MAX);
@@ -151,7 +199,11 @@ pub(super) fn period(words: &mut Words<'_>) -> Result<Period, String> {
         })?;
         (total, last_length) = (total.saturating_add(nanos.above), length);
     }
-    Ok(Period::Nanos(total))
+    let (number, unit) = digits_and_rest(&text);
+    let calendar_word = ["week", "year"]
+        .into_iter()
+        .find(|word| matches!(number, "" | "1") && unit.trim_end_matches('s') == *word);
+    Ok(Period::Fixed { nanos: total, calendar_word })
 }
 
 fn length_of(unit: &str) -> Result<u64, String> {

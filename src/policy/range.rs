@@ -9,7 +9,7 @@ pub(crate) const MILLISECOND: u64 = 1_000_000;
 /// A leap year, so that every bound stated in years holds for any real year.
 const YEAR: u64 = 366 * 86_400 * 1_000_000_000;
 /// Every policy runs at least this long from construction or its last change.
-const PROMISED_SPAN: u64 = 10 * YEAR;
+pub(super) const PROMISED_SPAN: u64 = 10 * YEAR;
 /// Windows run this long when their count leaves the bits for it.
 const AMPLE_SPAN: u64 = 100 * YEAR;
 const MAX_PER_NANOSECOND: u128 = 4;

@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 #[cfg(feature = "calendar")]
 use super::calendar::{self, Calendar};
-use super::quantity::{Fraction, Period, Words, count, period, period_text};
-use super::{Algorithm, Policy, invalid};
+use super::quantity::{DAY, Fraction, Period, Words, count, period, period_text, whole_count};
+use super::range::PROMISED_SPAN;
+use super::{Algorithm, Policy, invalid, nginx};
 use crate::error::Error;
 
 /// Several times the longest real policy.
@@ -70,21 +71,22 @@ impl FromStr for Policy {
     }
 }
 
-fn is_word(word: &str, keyword: &str) -> bool {
+pub(super) fn is_word(word: &str, keyword: &str) -> bool {
     word.replace('_', "-").eq_ignore_ascii_case(keyword)
 }
 
 fn parse(text: &str) -> Result<Policy, String> {
-    // As it is pasted from nginx's configuration.
+    // A line from nginx's configuration ends in a semicolon.
     let text = text.trim().trim_end_matches(';');
-    let text = text.strip_prefix("rate=").unwrap_or(text);
-    // A zone's name has slashes of its own.
-    let all: Vec<_> = text.split_whitespace().collect();
-    let (rate, zone) = match all.iter().position(|word| is_word(word, "in")) {
-        Some(place) => (&all[..place], Some(all[place + 1..].join(" "))),
-        None => (&all[..], None),
-    };
-    let spaced = rate.join(" ").replace('/', " / ").replace('=', " ");
+    let (has_nginx_rate, text) = nginx::strip_rate(text);
+    let mut all: Vec<_> = text.split_whitespace().collect();
+    let word_count = all.len();
+    // A zone's name has slashes of its own, so it is taken out before the rest is split at them.
+    let zone = all.iter().position(|word| is_word(word, "in")).map(|position| {
+        let end = word_count.min(position + 2);
+        all.drain(position..end).nth(1).unwrap_or_default()
+    });
+    let spaced = all.join(" ").replace('/', " / ").replace('=', " ");
     let is_per = |word: &&str| *word == "/" || is_word(word, "per");
     if text.contains([';', ',']) && spaced.split_whitespace().filter(is_per).count() > 1 {
         return Err("a policy is one limit, such as `10/minute`; to enforce several, give each a \
@@ -96,7 +98,7 @@ fn parse(text: &str) -> Result<Policy, String> {
     let named = words.next_if(|word| word.starts_with(char::is_alphabetic));
     let named = named.map(algorithm_named).transpose()?;
     if let Some(algorithm) = named.filter(|algorithm| algorithm.stores_nothing()) {
-        return match all.get(1).copied().or(words.next()) {
+        return match words.next().or(zone.map(|_| "in")) {
             Some(extra) => {
                 Err(format!("unexpected {extra:?}; write just `{}`", keyword(algorithm)))
             }
@@ -108,47 +110,115 @@ fn parse(text: &str) -> Result<Policy, String> {
     words
         .next_if(is_per)
         .ok_or("the count needs `/` or `per` and a period after it, as in `10/s`")?;
-    match (period(words)?, zone) {
-        (Period::Nanos(period_ns), None) => {
-            with_options(named.unwrap_or(Algorithm::TokenBucket), count, period_ns, words)
+    let period = period(words)?;
+    let billing_day = billing_day(words)?;
+    let (Period::Fixed { nanos, calendar_word }, None, None) = (period, zone, billing_day) else {
+        if named.is_some_and(|it| it != Algorithm::FixedWindow) {
+            return Err(
+                "only a plain fixed window has months, billing days and zones; for anything \
+                        else give a length, as in `token-bucket 1000/30d`"
+                    .into(),
+            );
+        } else if let Some(extra) = words.next() {
+            return Err(format!(
+                "unexpected {extra:?}; only a plain fixed window follows the calendar, as in \
+                 `1000/month from 15 in Europe/Paris`, and others need a length, as in `1000/30d`"
+            ));
         }
-        _ if named.is_some_and(|it| it != Algorithm::FixedWindow) || words.peek().is_some() => {
-            Err("only a plain fixed window has months and zones; for anything else give a length, \
-                 as in `token-bucket 1000/30d`"
-                .into())
-        }
-        (period, zone) => {
-            let count = count.whole().ok_or("a window's count is whole, as in `1000/30d`")?;
-            on_calendar(count, period, zone.as_deref().unwrap_or("UTC"))
-        }
+        let count = count.whole().ok_or("a window's count is whole, as in `1000/30d`")?;
+        return on_calendar(count, period, billing_day, zone.unwrap_or("UTC"));
+    };
+    let rate = Rate::new(count, nanos)?;
+    let algorithm = named.unwrap_or(Algorithm::TokenBucket);
+    let is_token_bucket = matches!(algorithm, Algorithm::TokenBucket | Algorithm::Gcra);
+    let (algorithm, burst) =
+        if has_nginx_rate && named.is_none() || is_token_bucket && nginx::has_nodelay(words) {
+            nginx::options(algorithm, words)?
+        } else {
+            options(algorithm, rate, words)?
+        };
+    if let (Algorithm::FixedWindow, Some(word)) = (algorithm, calendar_word) {
+        let (count, days) = (rate.count, nanos / u128::from(DAY));
+        return Err(format!(
+            "a {word} needs a zone to follow the calendar, as in `fixed-window {count}/{word} in \
+             UTC`; for a fixed length counted from 1970, write `fixed-window {count}/{days}d`"
+        ));
     }
+    Policy::checked(algorithm, rate.count, rate.period_ns, burst).map_err(|error| error.to_string())
+}
+
+/// Reads `from 15` or `from the 15th`, if that comes next.
+fn billing_day(words: &mut Words<'_>) -> Result<Option<u8>, String> {
+    if words.next_if(|word| is_word(word, "from")).is_none() {
+        return Ok(None);
+    }
+    words.next_if(|word| is_word(word, "the"));
+    let word = words.next().unwrap_or_default().to_lowercase();
+    let digits = ["st", "nd", "rd", "th"].iter().find_map(|ending| word.strip_suffix(ending));
+    digits.unwrap_or(&word).parse().map(Some).map_err(|_| {
+        format!(
+            "the billing day must be from 1 to 31, as in `1000/month from 15`, not {word:?}; a \
+             window that opens at a key's first call is like `fixed-window 10/h from-first`"
+        )
+    })
 }
 
 #[cfg(feature = "calendar")]
-fn on_calendar(count: u64, period: Period, zone: &str) -> Result<Policy, String> {
+fn on_calendar(
+    count: u64,
+    period: Period,
+    billing_day: Option<u8>,
+    zone: &str,
+) -> Result<Policy, String> {
+    if billing_day.is_some() && period != Period::Month {
+        return Err("only a month has a billing day, as in `1000/month from 15`".into());
+    }
     let unit = calendar::Unit::of(period).ok_or(
         "a window in a zone is a day, a week, a month or a year, as in `1000/day in Europe/Paris`",
     )?;
-    let calendar = Calendar::id_for(unit, zone)?;
-    Policy { algorithm: Algorithm::CalendarWindow, calendar, ..Policy::blocked() }
-        .with_numbers(count, unit.nominal_length().into(), count)
+    Policy::on_calendar(count, unit, zone)
+        .and_then(|policy| billing_day.map_or(Ok(policy), |day| policy.with_billing_day(day)))
         .map_err(|error| error.to_string())
 }
 
 #[cfg(not(feature = "calendar"))]
-fn on_calendar(_: u64, _: Period, _: &str) -> Result<Policy, String> {
+fn on_calendar(_: u64, _: Period, _: Option<u8>, _: &str) -> Result<Policy, String> {
     Err("months and time zones need dripgate's \"calendar\" feature; without it, give a length, as \
          in `fixed-window 1000/30d`"
         .into())
 }
 
-/// The policy of `rate` per `period_ns`, and whatever follows that in the text.
-fn with_options(
-    mut algorithm: Algorithm,
-    rate: Fraction,
+/// A whole count per period. A fraction stretches the period that was written: `0.5/s` is `1/2s`.
+#[derive(Clone, Copy)]
+struct Rate {
+    count: u64,
     period_ns: u128,
+    /// How many of the written periods `period_ns` is.
+    stretch: u128,
+}
+
+impl Rate {
+    /// The count is rounded only if it cannot be kept exactly.
+    fn new(count: Fraction, period_ns: u128) -> Result<Self, String> {
+        let stretched = |count: Fraction| {
+            let (period_ns, stretch) = (period_ns.saturating_mul(count.below), count.below);
+            let rate = Self { count: count.above.try_into().ok()?, period_ns, stretch };
+            (stretch == 1 || period_ns <= PROMISED_SPAN.into()).then_some(rate)
+        };
+        stretched(count).or_else(|| stretched(count.rounded())).ok_or_else(|| {
+            "the count has too many digits after its point for this period; round it, or write a \
+             whole count over a longer period, as in `100/min`"
+                .into()
+        })
+    }
+}
+
+/// Reads what follows the rate, and returns the algorithm and the burst.
+fn options(
+    mut algorithm: Algorithm,
+    rate: Rate,
     words: &mut Words<'_>,
-) -> Result<Policy, String> {
+) -> Result<(Algorithm, u64), String> {
     let (option, example) = match algorithm {
         Algorithm::TokenBucket | Algorithm::Gcra => ("burst", "10/s burst 50"),
         Algorithm::LeakyBucket => ("queue", "10/s queue 50"),
@@ -157,25 +227,21 @@ fn with_options(
     };
     let example = format!("{} {example}", keyword(algorithm));
     // Stretching the period keeps a bucket's rate. It keeps a window's meaning only for one call.
-    if !algorithm.is_bucket() && rate.below > 1 && rate.above > 1 {
+    if !algorithm.is_bucket() && rate.stretch > 1 && rate.count > 1 {
         return Err(format!("a window's count is whole, as in `{example}`; lengthen the period"));
     }
-    let mut burst = (rate.above / rate.below).max(1) as u64;
+    let mut burst = (u128::from(rate.count) / rate.stretch).max(1) as u64;
     if words.next_if(|word| is_word(word, option)).is_some() {
         if algorithm == Algorithm::FixedWindow {
             algorithm = Algorithm::FixedWindowFromFirst;
         } else {
-            let whole = count(words, option, &example)?.whole();
-            burst = whole.ok_or_else(|| format!("the {option} is whole, as in `{example}`"))?;
+            burst = whole_count(words, option, &example)?;
         }
     }
-    // nginx's word for a bucket that admits its burst at once.
-    words.next_if(|word| option == "burst" && is_word(word, "nodelay"));
-    if let Some(extra) = words.next() {
-        return Err(format!("unexpected {extra:?}; the full form is like `{example}`"));
+    match words.next() {
+        Some(extra) => Err(format!("unexpected {extra:?}; the full form is like `{example}`")),
+        None => Ok((algorithm, burst)),
     }
-    Policy::checked(algorithm, rate.above as u64, period_ns.saturating_mul(rate.below), burst)
-        .map_err(|error| error.to_string())
 }
 
 fn algorithm_named(word: &str) -> Result<Algorithm, String> {
@@ -196,7 +262,7 @@ fn algorithm_named(word: &str) -> Result<Algorithm, String> {
 pub(crate) fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
     let words = &mut text.split_whitespace().peekable();
     match (text.len() <= MAX_TEXT_BYTES).then(|| (period(words), words.next())) {
-        Some((Ok(Period::Nanos(nanos)), None)) => {
+        Some((Ok(Period::Fixed { nanos, .. }), None)) => {
             Ok(std::time::Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
         }
         _ => Err("write a number and a unit from ns to y, as in \"15min\"".into()),

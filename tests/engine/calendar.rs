@@ -1,7 +1,10 @@
 //! Windows of a time zone's days, weeks, months and years.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+#[cfg(feature = "save")]
+use dripgate::Saveable;
 use dripgate::{Clock, DirectLimiter, ErrorKind, Limiter, ManualClock, Meter, MeterState, Policy};
 use jiff::Timestamp;
 
@@ -28,6 +31,13 @@ fn each_window_runs_from_one_local_midnight_to_another() {
         ("month", "2028-02-01T00:00Z", "2028-03-01T00:00Z"),
         ("month", "2100-02-01T00:00Z", "2100-03-01T00:00Z"),
         ("month in Asia/Kathmandu", "2026-12-01T00:00+05:45", "2027-01-01T00:00+05:45"),
+        ("month from 15", "2026-12-15T00:00Z", "2027-01-15T00:00Z"),
+        ("month from 31", "2027-01-31T00:00Z", "2027-02-28T00:00Z"),
+        ("month from 31", "2027-02-28T00:00Z", "2027-03-31T00:00Z"),
+        ("month from 30", "2028-02-29T00:00Z", "2028-03-30T00:00Z"),
+        ("month from 15 in Europe/Paris", "2027-03-15T00:00+01", "2027-04-15T00:00+02"),
+        ("month from 4 in America/Sao_Paulo", "2018-11-04T01:00-02", "2018-12-04T00:00-02"),
+        ("month from 30 in Pacific/Apia", "2011-12-31T00:00+14", "2012-01-30T00:00+14"),
         ("year in UTC", "2028-01-01T00:00Z", "2029-01-01T00:00Z"),
         ("year in Pacific/Kiritimati", "2027-01-01T00:00+14", "2028-01-01T00:00+14"),
         ("week in UTC", "2026-12-28T00:00Z", "2027-01-04T00:00Z"),
@@ -50,7 +60,7 @@ fn each_window_runs_from_one_local_midnight_to_another() {
         clock.set(opens);
         limiter.check_n(KEY, 3).passes();
         for time in [opens, opens + Duration::from_secs(1_800), closes - NANOSECOND] {
-            // Another era in between, so that this window has to be looked up afresh.
+            // Another window in between, so that this window has to be looked up afresh.
             let _ = limiter.check_at("other", 1, Duration::ZERO);
             clock.set(time);
             assert_eq!(limiter.check(KEY).retry_after(), Some(closes - time), "{window}");
@@ -74,8 +84,11 @@ fn calendar_text_prints_back_and_released_text_keeps_its_meaning() {
         ("fixed-window 5/d in europe/paris", "fixed-window 5/day in Europe/Paris"),
         ("5/week in Etc/GMT+5", "fixed-window 5/week in Etc/GMT+5"),
         ("fixed-window 5/year in UTC", "fixed-window 5/year in UTC"),
-        ("fixed-window 5/week", "fixed-window 5/7d"),
-        ("fixed-window 5/M", "fixed-window 5/min"),
+        ("fixed-window 5/w", "fixed-window 5/7d"),
+        ("1000/month from 15", "fixed-window 1000/month from 15"),
+        ("1000/month from 1", "fixed-window 1000/month"),
+        ("5/month from 31 in Asia/Tokyo", "fixed-window 5/month from 31 in Asia/Tokyo"),
+        ("5/month in Asia/Tokyo From the 2nd", "fixed-window 5/month from 2 in Asia/Tokyo"),
     ] {
         assert_eq!(policy(text).to_string(), printed);
         assert_eq!(policy(printed), policy(text));
@@ -86,11 +99,119 @@ fn calendar_text_prints_back_and_released_text_keeps_its_meaning() {
         ("5/day in Etc/Unknown", "unknown time zone"),
         ("5/hour in UTC", "a day, a week, a month or a year"),
         ("5/month burst 9", "only a plain fixed window"),
+        ("5/month from 0", "from 1 to 31"),
+        ("5/month from 32", "from 1 to 31"),
+        ("5/month from 300", "from 1 to 31"),
+        ("5/month from", "from 1 to 31"),
+        ("5/month from 2 from 3", "unexpected \"from\""),
+        ("5/week from 2 in UTC", "only a month has a billing day"),
+        ("5/30d from 2", "only a month has a billing day"),
+        ("gcra 5/month from 2", "only a plain fixed window"),
         ("100T/month", "counts at most"),
     ] {
         let message = text.parse::<Policy>().unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn every_billing_day_renews_once_in_each_month() {
+    for billing_day in 1..=31 {
+        let (limiter, clock) =
+            limiter_at(&format!("1/month from {billing_day}"), "2026-12-31T12:00Z", 8);
+        limiter.check(KEY).passes();
+        let days_in_february = |year| if year == 2028 { 29 } else { 28 };
+        for year in 2027..=2029 {
+            for length in [31, days_in_february(year), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31] {
+                let renews = |_: &u8| {
+                    clock.advance(Duration::from_secs(86_400));
+                    limiter.check(KEY).is_allowed()
+                };
+                let renewals: Vec<_> = (1..=length).filter(renews).collect();
+                assert_eq!(renewals, [length.min(billing_day)], "{year}");
+            }
+        }
+    }
+}
+
+#[test]
+fn each_constructor_is_its_text() {
+    let month = Policy::calendar_month(5).unwrap();
+    let in_paris = |policy: Policy| policy.with_time_zone("europe/paris");
+    for (typed, text) in [
+        (Policy::calendar_day(5), "5/day in UTC"),
+        (Policy::calendar_week(5).and_then(in_paris), "5/week in Europe/Paris"),
+        (Policy::calendar_year(5), "5/year in UTC"),
+        (Ok(month), "5/month"),
+        (month.with_billing_day(15).and_then(in_paris), "5/month from 15 in Europe/Paris"),
+        (in_paris(month).unwrap().with_billing_day(15), "5/month from 15 in Europe/Paris"),
+    ] {
+        assert_eq!(typed.unwrap(), policy(text));
+    }
+    for (typed, cause) in [
+        (Policy::calendar_month(0), "at least 1"),
+        (month.with_billing_day(32), "from 1 to 31"),
+        (month.with_time_zone("Paris"), "unknown time zone"),
+        (policy("5/day in UTC").with_billing_day(2), "has no billing day"),
+        (in_paris(policy("5/day")), "has no time zone"),
+    ] {
+        let error = typed.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidPolicy);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn every_billing_day_of_every_zone_is_in_use_at_once() {
+    let zones: Vec<_> = jiff::tz::db().available().map(|name| name.to_string()).collect();
+    let zones: Vec<_> = zones.iter().filter(|zone| zone.contains('/')).collect();
+    assert!(zones.len() > 400);
+    let plan =
+        |zone: &str, day| Policy::calendar_month(5)?.with_billing_day(day)?.with_time_zone(zone);
+    let all = || zones.iter().flat_map(|zone| (1..=31).map(|day| plan(zone, day).unwrap()));
+    // The threads race to add each zone.
+    let [first, second] = std::thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| all().collect::<Vec<_>>())).map(|it| it.join().unwrap())
+    });
+    assert_eq!(first, second);
+    assert_eq!(first.iter().collect::<HashSet<_>>().len(), 31 * zones.len());
+    assert!(first.iter().all(|plan| policy(&plan.to_string()) == *plan));
+    let again = allocation_counter::measure(|| assert!(all().eq(first.iter().copied())));
+    assert_eq!(again.count_total, 0);
+}
+
+#[test]
+fn usage_does_not_carry_over_to_another_billing_day() {
+    let (limiter, _) = limiter_at("5/month from 15", "2027-01-20T00:00Z", 8);
+    limiter.check_n(KEY, 5).passes();
+    for other in ["5/month", "5/month from 16"] {
+        let error = limiter.set_policy(policy(other)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::CannotCarryOver);
+    }
+    limiter.set_policy(policy("7/month from 15")).unwrap();
+    limiter.check(KEY).passes().leaving(1);
+}
+
+#[test]
+#[cfg(feature = "save")]
+fn a_save_keeps_usage_until_the_billing_day() {
+    let saveable = |text, time| {
+        let clock = ManualClock::new();
+        clock.set(instant(time));
+        Limiter::<str>::builder(policy(text)).clock(clock).saveable().build().unwrap()
+    };
+    let text = "5/month from 15 in Asia/Tokyo";
+    let limiter = saveable(text, "2027-01-20T00:00Z");
+    limiter.check_n(KEY, 5).passes();
+    let mut save = Vec::new();
+    limiter.save(&mut save).unwrap();
+    for (time, used) in [("2027-02-14T23:59+09", 5), ("2027-02-15T00:00+09", 0)] {
+        let restarted = saveable(text, time);
+        restarted.restore(&save[..]).unwrap();
+        assert_eq!(restarted.peek(KEY).used(), used, "{time}");
+    }
+    let other_day = saveable("5/month from 16 in Asia/Tokyo", "2027-01-21T00:00Z");
+    assert_eq!(other_day.restore(&save[..]).unwrap_err().kind(), ErrorKind::CannotCarryOver);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use dripgate::{AddressKey, ErrorKind, Limiter, Policy};
+use dripgate::{AddressKey, Algorithm, DirectLimiter, ErrorKind, Limiter, ManualClock, Policy};
 
 use crate::rig::policy;
 
@@ -39,12 +39,20 @@ fn what_people_type_is_read_exactly() {
     for (typed, plain) in [
         ("10r/s", "10/s"),
         ("120r/m", "120/min"),
-        ("120/M", "120/min"),
+        ("120/MIN", "120/min"),
+        ("10/1H30M", "10/90min"),
+        ("500 bytes/s", "500/s"),
+        ("fixed-window 10/w", "fixed-window 10/7d"),
+        ("fixed-window 10/week from-first", "fixed-window 10/7d from-first"),
+        ("10/week", "10/7d"),
         ("10 req/s", "10/s"),
         ("10 requests per 2 seconds", "10/2s"),
         ("10/s burst=20", "10/s burst 20"),
-        ("rate=10r/s;", "10/s"),
-        ("10r/s burst=20 nodelay;", "10/s burst 20"),
+        ("rate=10r/s;", "10/s burst 1"),
+        ("10r/s burst=20 nodelay;", "10/s burst 21"),
+        ("rate=10r/s nodelay burst=20", "10/s burst 21"),
+        ("gcra 10r/s nodelay", "gcra 10/s burst 1"),
+        ("rate=10r/s burst=20", "leaky-bucket 10/s queue 21"),
         ("0.5/s", "1/2s"),
         ("0.3/s", "3/10s burst 1"),
         ("2.5/s", "5/2s burst 2"),
@@ -59,6 +67,58 @@ fn what_people_type_is_read_exactly() {
         ("+1_0/+2 s", "10/2s"),
     ] {
         assert_eq!(policy(typed), policy(plain), "{typed}");
+    }
+}
+
+#[test]
+fn nginx_text_admits_what_nginx_admits() {
+    for (text, delays_in_ms) in [
+        ("rate=120r/m", &[0][..]),
+        ("rate=2r/s burst=5 nodelay", &[0; 6]),
+        ("rate=2r/s burst=5", &[0, 500, 1_000, 1_500, 2_000, 2_500]),
+        ("10r/s", &[0; 10]),
+    ] {
+        let limiter = DirectLimiter::builder(policy(text)).clock(ManualClock::new());
+        let limiter = limiter.build().unwrap();
+        let queues = limiter.policy().algorithm() == Algorithm::LeakyBucket;
+        let call = |_| if queues { limiter.reserve(1).ok() } else { limiter.acquire(1).ok() };
+        let delays: Vec<_> = (0..30)
+            .filter_map(call)
+            .map(|receipt| receipt.decision().delay().as_millis())
+            .collect();
+        assert_eq!(delays, delays_in_ms, "{text}");
+    }
+}
+
+#[test]
+fn a_printed_float_is_the_fraction_that_it_came_from() {
+    assert_eq!(policy("1.6666666666666667/s"), policy("5/3s burst 1"));
+    assert_eq!(policy("0.30000000000000004/s"), policy("0.3/s"));
+    assert_eq!(policy("2.9999999999999996/s"), policy("3/s"));
+    assert_eq!(policy("1.666666666666666666666667/s"), policy("5/3s burst 1"));
+    assert_eq!(policy("sliding-log 0.016666666666666666/s"), policy("sliding-log 1/min"));
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..2_000 {
+        let rate = f64::from(random.u32(1..1_000_000)) / f64::from(random.u32(1..100_000));
+        let read = policy(&format!("{rate}/s"));
+        let error = read.count() as f64 / read.period().as_secs_f64() / rate - 1.0;
+        assert!(error.abs() < 1.001e-9, "{rate} is not {read}");
+    }
+}
+
+/// A save holds each policy as it prints, so no such text may ever change its meaning.
+#[test]
+fn the_text_in_released_saves_keeps_its_meaning() {
+    const DAY: Duration = Duration::from_secs(86_400);
+    for (saved, typed) in [
+        ("token-bucket 120/min", Policy::token_bucket(120, 60 * SECOND)),
+        ("token-bucket 2/s burst 5", Policy::token_bucket(2, SECOND).unwrap().with_burst(5)),
+        ("leaky-bucket 2/s queue 5", Policy::leaky_bucket(2, SECOND, 5)),
+        ("fixed-window 10/7d", Policy::fixed_window(10, 7 * DAY)),
+        ("fixed-window 10/365d", Policy::fixed_window(10, 365 * DAY)),
+    ] {
+        let typed = typed.unwrap();
+        assert_eq!((policy(saved), &*typed.to_string()), (typed, saved));
     }
 }
 
@@ -86,6 +146,20 @@ fn an_error_names_the_cause_and_an_example_that_parses() {
         ("sliding-counter 100000000/s", "counts at most"),
         ("fixed-window 1/1500us from-first", "whole number of milliseconds"),
         ("10", "needs `/` or `per`"),
+        ("1B/month", "`1G` or `1 byte`"),
+        ("2.5 b tokens/day", "`2.5G` or `2.5 bytes`"),
+        ("1MB/s burst 1B", "`1G` or `1 byte`"),
+        ("10k/M", "`min` or `month`"),
+        ("10k per 3 M", "`min` or `month`"),
+        ("fixed-window 10/week", "`fixed-window 10/week in UTC`"),
+        ("fixed-window 10 per 1 Week", "`fixed-window 10/7d`"),
+        ("fixed-window 10/year", "`fixed-window 10/year in UTC`"),
+        ("fixed-window 10/years", "`fixed-window 10/365d`"),
+        ("3.141592653589793/d", "too many digits"),
+        ("rate=2r/s burst=5 delay=2", "unexpected \"delay\""),
+        ("rate=2r/s burst=5 burst=6", "unexpected \"burst\""),
+        ("blocked in UTC", "unexpected \"in\""),
+        ("fixed-window 10/h from first", "from-first"),
         ("10/fortnight", "fortnight"),
         ("fixed-window 1.5/s", "count is whole"),
         ("10/s burst 1.5", "burst is whole"),

@@ -112,6 +112,9 @@ impl ScriptPolicy {
         if let Some(calendar) = Calendar::with_id(self.calendar.0) {
             name.push('.');
             super::names::push_escaped(name, calendar.zone_name());
+            if let Some(day) = calendar.billing_day() {
+                let _ = write!(name, ".{day}");
+            }
         }
     }
 
@@ -125,5 +128,24 @@ impl ScriptPolicy {
         }
         // Without a calendar, only a stored window is of use.
         (self.kind == CALENDAR).then_some([0, 0, 0, u64::MAX])
+    }
+}
+
+#[cfg(all(test, feature = "calendar"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_billing_day_has_a_stored_value_of_its_own() {
+        for (text, shape) in [
+            ("5/month", "k2592000000000.UTC"),
+            ("5/month from 1", "k2592000000000.UTC"),
+            ("5/month from 15", "k2592000000000.UTC.15"),
+            ("5/month from 31 in Asia/Tokyo", "k2592000000000.Asia%2FTokyo.31"),
+        ] {
+            let policy = ScriptPolicy::of(text.parse().unwrap()).unwrap().unwrap();
+            assert_eq!(policy.shape(), shape);
+            assert_eq!(ScriptPolicy::of_shape(shape).unwrap().period, policy.period);
+        }
     }
 }
