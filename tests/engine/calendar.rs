@@ -198,7 +198,7 @@ fn a_save_keeps_usage_until_the_billing_day() {
     let saveable = |text, time| {
         let clock = ManualClock::new();
         clock.set(instant(time));
-        Limiter::<str>::builder(policy(text)).clock(clock).saveable().build().unwrap()
+        Limiter::<str>::builder(policy(text)).clock(clock).saveable("plans").build().unwrap()
     };
     let text = "5/month from 15 in Asia/Tokyo";
     let limiter = saveable(text, "2027-01-20T00:00Z");

@@ -74,7 +74,7 @@ fn a_key_cannot_forge_a_line_of_the_summary() {
 
 #[test]
 fn a_closed_pipe_ends_it_quietly() {
-    let log = table((0..30_000).map(|time| (time, "a")));
+    let log = table((0..30_000).map(|time| (1_700_000_000 + time, "a")));
     for mode in [&["--decisions"][..], &["--json"], &[]] {
         let mut child = start(&[&["-p", "1/s"], mode].concat());
         drop(child.stdout.take());

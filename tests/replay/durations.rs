@@ -55,9 +55,9 @@ fn nothing_is_subtracted_from_a_start() {
 
 #[test]
 fn a_request_that_outlasts_the_window_gets_one_that_is_enough() {
-    let log = "time,key,took_s\n1000,a,0\n1200,b,0\n1201,long,500\n";
+    let log = "time,key,took_s\n700,a,0\n900,b,0\n901,long,500\n";
     assert_has(&read(&["--duration", "took_s"], log).stderr, &["--reorder-window 499s"]);
-    assert_eq!(clean(&["--duration", "took_s", "--reorder-window", "499s"], log)[0], "701 long 1");
+    assert_eq!(clean(&["--duration", "took_s", "--reorder-window", "499s"], log)[0], "401 long 1");
 }
 
 #[test]

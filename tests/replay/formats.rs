@@ -169,10 +169,9 @@ fn day_numbers_are_not_taken_for_seconds() {
 
 #[test]
 fn a_date_beside_a_small_number_is_not_dropped_in_silence() {
-    for time in ["221320", "0.92592"] {
-        let run = read(&[], format!("date,time,key\n2023-11-14,{time},a\n"));
-        assert_has(&run.stderr, &["the date was not used", "--time-format"]);
-    }
+    let run = |time| read(&[], format!("date,time,key\n2023-11-14,{time},a\n"));
+    assert_has(&run("221320").error(), &["--date", "--time-format"]);
+    assert_has(&run("0.92592").stderr, &["the date was not used", "--time-format"]);
     let args = ["--time-format", "%Y%m%d %H%M%S", "--time-zone", "UTC", "--date", "day"];
     assert_eq!(clean(&args, "day,time,key\n20231114,221320,a\n"), ["1700000000 a 1"]);
     assert_eq!(clean(&[], "date,time,key\n2023-11-14,1700000000,a\n"), ["1700000000 a 1"]);

@@ -10,3 +10,4 @@ mod run;
 mod saved_files;
 mod servers;
 mod summary;
+mod traces;

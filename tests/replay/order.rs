@@ -2,6 +2,8 @@
 
 use crate::run::{assert_has, clean, file, gzip, read, replay, table};
 
+const SECONDS: &str = "--time-format=unix";
+
 #[test]
 fn disorder_within_the_window_is_a_stable_sort() {
     for seed in 0..5 {
@@ -11,7 +13,7 @@ fn disorder_within_the_window_is_a_stable_sort() {
         let log = table(rows.clone());
         rows.sort();
         let sorted: Vec<_> = rows.iter().map(|(time, key)| format!("{time} {key} 1")).collect();
-        assert_eq!(clean(&[], log), sorted, "seed {seed}");
+        assert_eq!(clean(&[SECONDS], log), sorted, "seed {seed}");
     }
 }
 
@@ -41,7 +43,7 @@ fn a_full_buffer_lets_the_oldest_go_and_says_so() {
 #[test]
 fn one_wrong_date_makes_no_other_line_late() {
     let log = table([(10, "a"), (900_000, "wrong"), (12, "c"), (11, "b")]);
-    assert_eq!(clean(&[], log), ["10 a 1", "11 b 1", "12 c 1", "900000 wrong 1"]);
+    assert_eq!(clean(&[SECONDS], log), ["10 a 1", "11 b 1", "12 c 1", "900000 wrong 1"]);
     let decades = read(&[], table([(0, "wrong"), (1_700_000_000, "a")]));
     assert_has(&decades.stderr, &["exact for only 10 years"]);
 }
@@ -51,7 +53,7 @@ fn files_are_merged_by_time() {
     let new = file("merge.log", table([(5000, "c"), (9000, "e")]));
     let old = file("merge.log.1.gz", gzip(table([(1, "a"), (2, "b")])));
     let empty = file("merge.empty", "");
-    let requests = clean(&[&new, &empty, "-", &old], "{\"ts\":7000,\"key\":\"d\"}");
+    let requests = clean(&[SECONDS, &new, &empty, "-", &old], "{\"ts\":7000,\"key\":\"d\"}");
     assert_eq!(requests, ["1 a 1", "2 b 1", "5000 c 1", "7000 d 1", "9000 e 1"]);
 }
 
@@ -64,11 +66,15 @@ fn the_advised_window_is_enough() {
     );
     for mut times in logs {
         let log = table(times.iter().map(|time| (time, "a")));
-        let warning = read(&[], &log).stderr;
+        let warning = read(&[SECONDS], &log).stderr;
         let advised =
             warning.split_whitespace().skip_while(|word| *word != "--reorder-window").nth(1);
         times.sort();
         let sorted: Vec<_> = times.iter().map(|time| format!("{time} a 1")).collect();
-        assert_eq!(clean(&["--reorder-window", advised.unwrap_or("60s")], &log), sorted, "{log}");
+        assert_eq!(
+            clean(&[SECONDS, "--reorder-window", advised.unwrap_or("60s")], &log),
+            sorted,
+            "{log}"
+        );
     }
 }

@@ -43,6 +43,15 @@ const CLOUDFLARE: &str = r#"{"ClientIP":"203.0.113.9","ClientRequestURI":"/a?q=1
 const GOOGLE_CLOUD: &str = r#"{"httpRequest":{"remoteIp":"203.0.113.9","requestUrl":"https://api.test/a?q=1","responseSize":"17"},"timestamp":"2023-11-14T22:13:20Z"}
 {"httpRequest":{"remoteIp":"2001:db8::7","requestUrl":"https://api.test/b","responseSize":"23"},"timestamp":"2023-11-14T22:13:21Z"}
 "#;
+const KONG: &str = r#"{"request":{"uri":"/a?q=1","size":5},"response":{"status":200,"size":17},"latencies":{"request":33},"client_ip":"203.0.113.9","started_at":1700000000000}
+{"request":{"uri":"/b","size":5},"response":{"status":503,"size":23},"latencies":{"request":9},"client_ip":"2001:db8::7","started_at":1700000001000}
+"#;
+const API_GATEWAY: &str = r#"{"requestId":"r1","ip":"203.0.113.9","requestTime":"14/Nov/2023:22:13:20 +0000","resourcePath":"/a","responseLength":"17"}
+{"requestId":"r2","sourceIp":"2001:db8::7","requestTimeEpoch":1700000001000,"resourcePath":"/b","responseLength":"23"}
+"#;
+const AZURE: &str = r#"{"timeStamp":"2023-11-14T22:13:20+00:00","properties":{"clientIP":"203.0.113.9","requestUri":"/a?q=1","receivedBytes":5,"sentBytes":17}}
+{"time":"2023-11-14T22:13:21.0000000Z","properties":{"clientIp":"2001:db8::7","requestUri":"https://api.test:443/b","responseBytes":"23"}}
+"#;
 const EXTRA_FIELD: &str = r#"203.0.113.9 - - [14/Nov/2023:22:13:20 +0000] api.test "GET /a?q=1 HTTP/1.1" 200 17
 2001:db8::7 - - [14/Nov/2023:22:13:21 +0000] "api.test" "GET /b HTTP/1.1" 200 23 "-" "Bot"
 "#;
@@ -50,7 +59,7 @@ const TWO_COLUMNS: &str = "Date,Time,IP Address,URL,Bytes
 2023-11-14,22:13:20,203.0.113.9,/a?q=1,17
 2023-11-14,22:13:21,2001:db8::7,/b,23
 ";
-const JSON: [&str; 4] = [ENVOY_JSON, TRAEFIK, CLOUDFLARE, GOOGLE_CLOUD];
+const JSON: [&str; 7] = [ENVOY_JSON, TRAEFIK, CLOUDFLARE, GOOGLE_CLOUD, KONG, API_GATEWAY, AZURE];
 const TEXT: [&str; 9] =
     [IIS, CLOUDFRONT, ALB, ELB, HAPROXY, ENVOY, ISTIO, EXTRA_FIELD, TWO_COLUMNS];
 pub const BY_CLIENT: [&str; 2] = ["1700000000 203.0.113.9 1", "1700000001 2001:db8::/64 1"];
@@ -69,6 +78,21 @@ fn every_server_gives_the_same_requests() {
     for (format, log) in [("w3c", IIS), ("alb", ALB), ("haproxy", HAPROXY), ("istio", ISTIO)] {
         assert_reads(&["--format", format], log);
     }
+}
+
+#[test]
+fn every_server_reads_with_no_key() {
+    for log in TEXT.iter().chain(&JSON) {
+        let requests = clean(&["--no-key", "--cost", "bytes+100", "--time-zone", "UTC"], log);
+        assert_eq!(requests, ["1700000000 all 117", "1700000001 all 123"], "{log}");
+    }
+}
+
+#[test]
+fn a_request_time_that_is_a_duration_is_not_taken_for_the_time() {
+    let log = r#"{"at":1700000000,"ip":"203.0.113.9","requestTime":0.25}"#;
+    assert_has(&read(&[], log).error(), &["is a duration", "--time"]);
+    assert_eq!(clean(&[], log.replace("\"at", "\"ts")), BY_CLIENT[..1]);
 }
 
 #[test]
@@ -147,7 +171,7 @@ fn an_array_may_be_longer_than_a_line_and_have_its_newest_first() {
     let item = |time| format!(r#"{{"ts":{time},"key":"a","note":"{}"}}"#, "]".repeat(1000));
     let items: Vec<_> = (0..3000).rev().map(item).collect();
     let expected: Vec<_> = (0..3000).map(|time| format!("{time} a 1")).collect();
-    assert_eq!(clean(&[], format!("[{}]", items.join(","))), expected);
+    assert_eq!(clean(&["--time-format", "unix"], format!("[{}]", items.join(","))), expected);
 }
 
 #[test]

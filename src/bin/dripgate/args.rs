@@ -10,12 +10,13 @@ use jiff::tz::TimeZone;
 use jiff::{Span, SpanRelativeTo};
 use regex::bytes::{Regex, RegexBuilder};
 
-use crate::input::TimeFormat;
+use crate::input::{CostSum, TimeFormat};
 
 const EXAMPLES: &str = "\
 Examples:
   dripgate replay --policy 10/min --policy '1/s burst 20' access.log access.log.*.gz
   dripgate replay --policy '1000000/s burst 20000000' --cost bytes --json access.log
+  dripgate replay --policy 90k/min --no-key --cost ContextTokens+GeneratedTokens trace.csv
   dripgate replay --policy 'leaky-bucket 5/s queue 20' --decisions requests.csv
   dripgate replay --policy 2/s --pattern '^(?<time>\\S+) +\\d+ (?<client>\\S+)' squid.log";
 
@@ -67,9 +68,14 @@ pub struct ReplayArgs {
     #[arg(long, value_name = "FIELD", help_heading = "Input")]
     pub key: Option<String>,
 
-    /// A request's cost: `bytes`, a field's name or a number [default: a `cost` field, else 1]
+    /// Put all requests under one limit, as for a trace that names no clients
+    #[arg(long, help_heading = "Input", conflicts_with = "key")]
+    pub no_key: bool,
+
+    /// A request's cost: `bytes`, a field's name, a number, or a sum such as `input+output`
+    /// [default: a `cost` field, else 1]
     #[arg(long, value_name = "FIELD", help_heading = "Input")]
-    pub cost: Option<String>,
+    pub cost: Option<CostSum>,
 
     /// The field that holds the time [default: `time`, `ts`, `timestamp` and the like]
     #[arg(long, value_name = "FIELD", help_heading = "Input")]

@@ -84,8 +84,12 @@ fn run(args: &ReplayArgs) -> Result<(), Failure> {
         None if args.json => print(&output::json(&report)),
         None => print(&output::summary(&report)),
     }?;
-    output::warnings(&report).iter().for_each(|warning| tell("warning", warning));
-    output::advice(&flaws.notes).iter().for_each(|advice| tell("note", advice));
+    for warning in output::warnings(&report) {
+        tell("warning", &warning);
+    }
+    if let Some(advice) = output::advice(&flaws.notes) {
+        tell("note", &advice);
+    }
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! Which fields of a line are wanted, and by what names.
 
+use std::ops::Range;
+
 use super::key::KeyKind;
 use crate::args::ReplayArgs;
 use crate::escape::{as_text, shortened};
@@ -10,15 +12,28 @@ use crate::escape::{as_text, shortened};
 const TIME_NAMES: &[&[&str]] = &[
     &["StartUTC", "StartLocal", "request_creation_time", CLOUDFLARE_TIME],
     &["time", "ts", "msec", "timestamp", "@timestamp", "time_iso8601", "time_local", "datetime"],
-    &["start_time", "date_time", "date"],
+    &["start_time", "date_time", "date", KONG_TIME, API_GATEWAY_EPOCH, API_GATEWAY_TIME],
 ];
 /// Only the first is a date. The others can show that `time` is no time.
 const DATE_NAMES: &[&str] = &["date", "timestamp", "@timestamp", "ts", "datetime"];
 /// The times that are known to be a request's start.
-const STARTS: &[&str] =
-    &["StartUTC", "request_creation_time", "start_time", "StartLocal", CLOUDFLARE_TIME];
-/// Its unit is a setting of the export.
+const STARTS: &[&str] = &[
+    "StartUTC",
+    "request_creation_time",
+    "start_time",
+    "StartLocal",
+    CLOUDFLARE_TIME,
+    KONG_TIME,
+    API_GATEWAY_EPOCH,
+    API_GATEWAY_TIME,
+];
+/// The times whose unit is told from their size, since they are often not in seconds.
+const TIMES_IN_ANY_UNIT: &[&str] = &[CLOUDFLARE_TIME, KONG_TIME, API_GATEWAY_EPOCH];
 const CLOUDFLARE_TIME: &str = "EdgeStartTimestamp";
+const KONG_TIME: &str = "started_at";
+const API_GATEWAY_EPOCH: &str = "requestTimeEpoch";
+/// Other servers use this name for a duration.
+const API_GATEWAY_TIME: &str = "requestTime";
 const CLIENT_NAMES: &[&str] = &[
     "client",
     "client_ip",
@@ -43,15 +58,18 @@ const MORE_CLIENT_NAMES: &[&str] = &[
     "remote_address",
     "x_forwarded_for",
     "http_x_forwarded_for",
+    "properties.clientIP",
+    "sourceIp",
 ];
 const PATH_NAMES: &[&[&str]] = &[
     &["path", "request_uri", "uri", "request.uri", "url", "request", "cs-uri-stem", "cs-uri"],
     &["RequestPath", "ClientRequestPath", "ClientRequestURI", "httpRequest.requestUrl"],
-    &["x-envoy-origin-path"],
+    &["x-envoy-origin-path", "resourcePath", "properties.requestUri"],
 ];
 const BYTES_NAMES: &[&[&str]] = &[
     &["bytes", "body_bytes_sent", "size", "bytes_sent", "sent_bytes", "sc-bytes"],
     &["DownstreamContentSize", "EdgeResponseBytes", "httpRequest.responseSize"],
+    &["response.size", "responseLength", "properties.sentBytes", "properties.responseBytes"],
 ];
 const DURATION_NAMES: &[&str] =
     &["request_time", "time-taken", "duration", "duration_ms", "response_time", "latency"];
@@ -61,9 +79,10 @@ const NAMES_LISTED: usize = 60;
 pub const TIME: usize = 0;
 pub const DATE: usize = 1;
 pub const KEY: usize = 2;
-pub const COST: usize = 3;
-pub const DURATION: usize = 4;
-pub const ROLES: usize = 5;
+pub const DURATION: usize = 3;
+/// One for each field in a sum.
+pub const COSTS: Range<usize> = 4..10;
+pub const ROLES: usize = COSTS.end;
 
 /// A line's wanted fields, by role.
 pub type Record<'a> = [Value<'a>; ROLES];
@@ -120,7 +139,12 @@ impl Wanted {
             _ if self.flag == "time" => ("time", " or the like"),
             names => (names[0].as_str(), " or the like"),
         };
-        format!("no `{name}` {noun}{like} (name one with --{})", self.flag)
+        let or_none = if self.flag == "key" {
+            ", or pass --no-key for one limit on all requests"
+        } else {
+            ""
+        };
+        format!("no `{name}` {noun}{like} (name one with --{}{or_none})", self.flag)
     }
 }
 
@@ -142,8 +166,8 @@ pub struct Fields {
     key_kind: KeyKind,
     /// A field called `key` already holds what the limiter was given.
     is_first_key_verbatim: bool,
-    /// The cost of a line that gives none, unless one is required.
-    pub default_cost: u64,
+    /// Added to the cost fields of each line.
+    pub constant_cost: u64,
     /// False once a duration that nobody asked for is no longer worth finding.
     pub reads_duration: bool,
 }
@@ -157,6 +181,10 @@ impl Fields {
         };
         let keys = |names: &[&[&str]]| Wanted::new("key", names, true);
         let (key, key_kind) = match args.key.as_deref() {
+            // A client is still looked for, since it tells a request from a server's own message.
+            None if args.no_key => {
+                (Wanted::new("key", &[CLIENT_NAMES, MORE_CLIENT_NAMES], false), KeyKind::Verbatim)
+            }
             None => (keys(&[&["key"], CLIENT_NAMES, MORE_CLIENT_NAMES]), KeyKind::Client),
             Some(name) if is(name, "client") => {
                 (keys(&[CLIENT_NAMES, &["key"], MORE_CLIENT_NAMES]), KeyKind::Client)
@@ -164,19 +192,23 @@ impl Fields {
             Some(name) if is(name, "path") => (keys(PATH_NAMES), KeyKind::Path),
             Some(name) => (keys(&[&[name]]), KeyKind::Field),
         };
-        let fixed_cost = args.cost.as_deref().and_then(|text| text.parse().ok());
-        let cost = match args.cost.as_deref() {
-            Some(_) if fixed_cost.is_some() => Wanted::new("cost", &[], false),
-            Some(name) if is(name, "bytes") => Wanted::new("cost", BYTES_NAMES, true),
-            named => Wanted::optional("cost", named, &["cost"]),
+        let cost = |term: usize| match args.cost.as_ref().map(|sum| sum.fields.get(term)) {
+            Some(Some(name)) if is(name, "bytes") => Wanted::new("cost", BYTES_NAMES, true),
+            Some(Some(name)) => Wanted::new("cost", &[&[name]], true),
+            None if term == 0 => Wanted::new("cost", &[&["cost"]], false),
+            _ => Wanted::new("cost", &[], false),
         };
         let date = Wanted::optional("date", args.date.as_deref(), DATE_NAMES);
         let duration = Wanted::optional("duration", args.duration.as_deref(), DURATION_NAMES);
+        let is_first_key_verbatim = is(&key.names[0], "key");
+        let mut others = [time, date, key, duration].into_iter();
         Self {
-            is_first_key_verbatim: is(&key.names[0], "key"),
-            wanted: [time, date, key, cost, duration],
+            is_first_key_verbatim,
+            wanted: std::array::from_fn(|role| {
+                others.next().unwrap_or_else(|| cost(role - COSTS.start))
+            }),
             key_kind,
-            default_cost: fixed_cost.unwrap_or(1),
+            constant_cost: args.cost.as_ref().map_or(0, |sum| sum.constant),
             reads_duration: true,
         }
     }
@@ -191,12 +223,20 @@ impl Fields {
     }
 
     pub fn time_is_start(&self, record: &Record<'_>) -> bool {
-        let name = self.name(TIME, record).as_bytes();
-        STARTS.iter().any(|start| same_name(start.as_bytes(), name))
+        self.time_is_among(STARTS, record)
     }
 
     pub fn time_has_any_unit(&self, record: &Record<'_>) -> bool {
-        same_name(self.name(TIME, record).as_bytes(), CLOUDFLARE_TIME.as_bytes())
+        self.time_is_among(TIMES_IN_ANY_UNIT, record)
+    }
+
+    pub fn time_may_be_duration(&self, record: &Record<'_>) -> bool {
+        self.time_is_among(&[API_GATEWAY_TIME], record)
+    }
+
+    fn time_is_among(&self, names: &[&str], record: &Record<'_>) -> bool {
+        let name = self.name(TIME, record).as_bytes();
+        names.iter().any(|other| same_name(other.as_bytes(), name))
     }
 
     /// Names every required field for which `has` is false, and lists those that are `present`.

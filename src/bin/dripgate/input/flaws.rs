@@ -81,6 +81,9 @@ pub struct Notes {
     pub several_addresses: u64,
     /// Requests whose client was `-`.
     pub without_client: u64,
+    /// Under `--no-key`, whether any line named a client, and how many did not.
+    pub had_client: bool,
+    pub lacked_client: u64,
     /// The first few of Compose's services that logged a request.
     pub services: Vec<Vec<u8>>,
 }

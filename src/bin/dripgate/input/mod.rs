@@ -6,6 +6,7 @@
 
 mod ahead;
 mod container;
+mod cost;
 mod decimal;
 mod duration;
 mod fields;
@@ -19,12 +20,14 @@ mod merge;
 mod parser;
 mod prefix;
 mod reorder;
+mod small_times;
 mod source;
 mod time;
 mod values;
 
 use crate::clients::ClientId;
 pub use ahead::Requests;
+pub use cost::CostSum;
 pub use flaws::{Flawed, Flaws, Notes};
 pub use time::{SECOND, TimeFormat, nanos};
 

@@ -52,6 +52,7 @@ impl Parser {
 
     /// What is wrong with the file ending here.
     pub fn finish(&self) -> Result<(), Fault> {
+        self.values.times.small_times.check()?;
         if self.container.is_open() {
             let reason = "the file ends before the last part of a container's line";
             return Err(Fault::Skip(Clue::Broken, reason.into()));

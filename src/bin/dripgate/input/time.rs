@@ -12,6 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::decimal::Decimal;
 use super::flaws::Fault;
+use super::small_times::SmallTimes;
 use super::{Notes, is_digits, word};
 use crate::args::ReplayArgs;
 use crate::escape::quoted;
@@ -75,6 +76,7 @@ pub struct TimeReader {
     pub is_utc: bool,
     /// Every time so far could be a spreadsheet's day number.
     may_be_days: bool,
+    pub small_times: SmallTimes,
     joined: Vec<u8>,
     /// A busy log repeats each second many times.
     last_text: Vec<u8>,
@@ -89,6 +91,7 @@ impl TimeReader {
             is_date_named: args.date.is_some(),
             is_utc: false,
             may_be_days: args.time_format.is_none(),
+            small_times: SmallTimes::default(),
             joined: Vec::new(),
             last_text: Vec::new(),
             last_time: 0,
@@ -139,6 +142,9 @@ impl TimeReader {
                  spreadsheet, or --time-format unix if it is seconds",
                 quoted(text)
             )));
+        }
+        if self.format.is_none() {
+            self.small_times.add(text, time)?;
         }
         text.clone_into(&mut self.last_text);
         self.last_time = time;

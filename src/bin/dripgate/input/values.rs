@@ -1,15 +1,16 @@
 //! Turns the text of a line's fields into a request.
 
-use super::decimal::Decimal;
-use super::fields::{COST, DATE, DURATION, Fields, KEY, Record, TIME};
+use super::fields::{DATE, DURATION, Fields, KEY, Record, TIME};
 use super::flaws::Fault;
 use super::key::KeyReader;
 use super::time::{SECOND, TimeReader};
-use super::{Notes, Request, duration};
+use super::{Notes, Request, cost, duration};
 use crate::args::{ReplayArgs, Unit};
 use crate::clients::Clients;
 use crate::escape::quoted;
 
+/// The key of every request under `--no-key`.
+const ONLY_KEY: &[u8] = b"all";
 /// Servers refuse a header or a request line long before this.
 const MAX_KEY_KIB: usize = 64;
 /// Past this a file is not a log with a few bad lines.
@@ -52,6 +53,12 @@ impl Values {
         let (date, has_any_unit) = (record[DATE], fields.time_has_any_unit(record));
         let joined = if date.rank == 0 { date.text } else { &[] };
         let mut time = self.times.read(record[TIME].text, joined, has_any_unit, notes)?;
+        if time < LONGEST_DURATION && !self.is_time_named && fields.time_may_be_duration(record) {
+            let (text, name) = (quoted(record[TIME].text), fields.name(TIME, record));
+            return Err(
+                format!("{text} in `{name}` is a duration; name the time with --time").into()
+            );
+        }
         if date.rank > 0
             && time < LONGEST_DURATION
             && !self.is_time_named
@@ -64,8 +71,14 @@ impl Values {
         } else if fields.reads_duration {
             self.look_for_duration(record, fields, notes);
         }
-        let cost = cost(record[COST].text, fields)?;
-        let key = self.keys.read(record[KEY].text, fields.key_kind(record), notes);
+        let cost = cost::read(record, fields)?;
+        let key = if fields.wanted[KEY].is_required {
+            self.keys.read(record[KEY].text, fields.key_kind(record), notes)
+        } else {
+            notes.had_client |= !record[KEY].text.is_empty();
+            notes.lacked_client += u64::from(record[KEY].text.is_empty());
+            ONLY_KEY
+        };
         if key.is_empty() {
             return Err(String::from("the key is empty").into());
         }
@@ -108,21 +121,4 @@ impl Values {
         fields.reads_duration =
             notes.unused_duration.is_none() && self.requests < SEARCHED_FOR_DURATION;
     }
-}
-
-fn cost(text: &[u8], fields: &Fields) -> Result<u64, String> {
-    let number = match text.trim_ascii() {
-        b"" if fields.wanted[COST].is_required => return Err("the cost is empty".into()),
-        b"" => return Ok(fields.default_cost),
-        // How servers log a response without a body.
-        b"-" => return Ok(0),
-        text => Decimal::parse(text),
-    };
-    let whole = number.filter(|number| number.is_whole() && !number.may_be_grouped());
-    whole.and_then(|number| number.scaled(0)).ok_or_else(|| {
-        format!(
-            "the cost {} is not a whole number below 2^64 without separators, such as 1500",
-            quoted(text)
-        )
-    })
 }

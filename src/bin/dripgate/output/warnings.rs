@@ -105,6 +105,13 @@ fn assumptions(notes: &Notes) -> Vec<String> {
             counted(notes.without_client, "request")
         ));
     }
+    if notes.had_client && notes.lacked_client > 0 {
+        warnings.push(format!(
+            "--no-key counted {} with no client, though others have one; if those are the server's \
+             own messages, remove them first",
+            counted(notes.lacked_client, "line")
+        ));
+    }
     if notes.services.len() > 1 {
         let names: Vec<_> = notes.services.iter().map(|name| quoted(name)).collect();
         warnings.push(format!(

@@ -7,7 +7,7 @@ use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visito
 use serde_json::value::RawValue;
 
 use crate::escape::shortened;
-use crate::input::fields::{COST, Fields, KEY, ROLES, Record, Value, fold, same_name};
+use crate::input::fields::{COSTS, Fields, KEY, ROLES, Record, Value, fold, same_name};
 use crate::input::flaws::{Clue, Fault};
 
 /// For how many lines the fields are listed when one is missing, since that is slow.
@@ -35,7 +35,7 @@ struct Node {
     /// Each role that it is wanted for, and its rank there.
     places: Vec<(usize, usize)>,
     children: Vec<Node>,
-    /// The children by their names' [`bucket`], which rules out most names at a glance.
+    /// The children by their names' [`bucket`], which rules out most names without comparing them.
     buckets: Vec<Vec<usize>>,
 }
 
@@ -110,12 +110,14 @@ impl Jsonl {
             record[role].text.is_empty() && fields.wanted[role].is_required
         };
         // Google Cloud leaves out a size of zero.
-        if lacks(&record, COST)
-            && !record[KEY].text.is_empty()
-            && fields.name(KEY, &record).starts_with("httpRequest.")
-            && fields.wanted[COST].names.iter().any(|name| name == "httpRequest.responseSize")
-        {
-            record[COST].text = b"0";
+        for role in COSTS {
+            if lacks(&record, role)
+                && !record[KEY].text.is_empty()
+                && fields.name(KEY, &record).starts_with("httpRequest.")
+                && fields.wanted[role].names.iter().any(|name| name == "httpRequest.responseSize")
+            {
+                record[role].text = b"0";
+            }
         }
         if (0..ROLES).any(|role| lacks(&record, role)) {
             let mut present = Vec::new();

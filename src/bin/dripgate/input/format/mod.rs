@@ -139,6 +139,13 @@ fn table(line: &[u8], named: Option<Format>, fields: &Fields) -> Result<Reader, 
             Err(_) => {}
         }
     }
+    // A table with only a column of times has no delimiter.
+    if let (None, Some(&delimiter)) = (&best, delimiters.first()) {
+        match Table::from_header(line, delimiter, fields) {
+            Ok(table) => return Ok(Reader::Table(table)),
+            Err(problem) => best = problem.filter(|(clue, _)| *clue == Clue::NearlyHeader),
+        }
+    }
     let (clue, reason) = best.unwrap_or_else(|| (Clue::Preamble, explain(line, named)));
     Err(Fault::Skip(clue, reason))
 }

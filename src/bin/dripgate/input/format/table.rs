@@ -9,7 +9,7 @@ use std::ops::Range;
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder, Terminator};
 
 use crate::escape::quoted;
-use crate::input::fields::{COST, Columns, Fields, KEY, ROLES, Record, TIME, same_name};
+use crate::input::fields::{COSTS, Columns, Fields, KEY, ROLES, Record, TIME, same_name};
 use crate::input::flaws::{Clue, Fault};
 use crate::input::lines::Lines;
 
@@ -49,7 +49,8 @@ impl Table {
             Some((clue, format!("the header {} has {problem}", quoted(line.trim_ascii()))))
         };
         let columns = Columns::find(fields, &header, "column").map_err(unusable)?;
-        let used = (0..ROLES).filter(|&role| role == COST || fields.wanted[role].is_required);
+        let used =
+            (0..ROLES).filter(|&role| COSTS.contains(&role) || fields.wanted[role].is_required);
         for name in used.filter_map(|role| Some(&header[columns.0[role]?.position])) {
             if header.iter().filter(|other| same_name(other, name)).count() > 1 {
                 return Err(unusable(format!("two columns called {}; rename one", quoted(name))));
