@@ -39,19 +39,19 @@ pin_project_lite::pin_project! {
         #[pin]
         inner: S,
         cost: F,
-        gate: Gate<T>,
+        pacing: ItemPacing<T>,
     }
 }
 
-struct Gate<T> {
+struct ItemPacing<T> {
     throttle: Box<Throttle>,
     /// With its cost.
     held: Option<(T, u64)>,
 }
 
-impl<T> Gate<T> {
+impl<T> ItemPacing<T> {
     /// Gives back what is left, since the other end has ended, failed or is not ready.
-    fn rest<R>(&mut self, polled: &Poll<R>, context: &Context<'_>) {
+    fn give_back<R>(&mut self, polled: &Poll<R>, context: &Context<'_>) {
         match polled {
             Poll::Ready(_) => self.throttle.release(),
             Poll::Pending => self.throttle.stall(context.waker()),
@@ -74,7 +74,7 @@ type Passed<T, E> = Result<(T, u64), ItemError<T, E>>;
 impl<S, T, F> PacedItems<S, T, F> {
     pub(super) fn new(inner: S, cost: F, route: Route) -> Self {
         let throttle = Box::new(Throttle::new(route, Unit::Items));
-        Self { inner, cost, gate: Gate { throttle, held: None } }
+        Self { inner, cost, pacing: ItemPacing { throttle, held: None } }
     }
 
     /// The stream or sink.
@@ -95,7 +95,7 @@ impl<S, T, F> PacedItems<S, T, F> {
 
     /// The stream or sink, and the item that was waiting for its turn.
     pub fn into_parts(self) -> (S, Option<T>) {
-        (self.inner, self.gate.held.map(|(item, _)| item))
+        (self.inner, self.pacing.held.map(|(item, _)| item))
     }
 }
 
@@ -104,23 +104,24 @@ impl<S: Stream<Item = T>, T, F: FnMut(&T) -> u64> Stream for PacedItems<S, T, F>
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.project();
-        if this.gate.held.is_none() {
+        if this.pacing.held.is_none() {
             let polled = this.inner.poll_next(context);
             let Poll::Ready(Some(item)) = polled else {
-                this.gate.rest(&polled, context);
+                this.pacing.give_back(&polled, context);
                 return polled.map(|_| None);
             };
             let cost = (this.cost)(&item);
-            this.gate.held = Some((item, cost));
+            this.pacing.held = Some((item, cost));
         }
-        this.gate.poll_pass(context).map_ok(|(item, cost)| {
-            this.gate.throttle.spend(cost);
+        this.pacing.poll_pass(context).map_ok(|(item, cost)| {
+            this.pacing.throttle.spend(cost);
             item
         })
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let ((least, most), held) = (self.inner.size_hint(), usize::from(self.gate.held.is_some()));
+        let ((least, most), held) =
+            (self.inner.size_hint(), usize::from(self.pacing.held.is_some()));
         (least.saturating_add(held), most.and_then(|most| most.checked_add(held)))
     }
 }
@@ -133,20 +134,20 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Self::Error>> {
         let mut this = self.project();
-        if this.gate.held.is_none() {
+        if this.pacing.held.is_none() {
             return Poll::Ready(Ok(()));
         }
         let readiness = this.inner.as_mut().poll_ready(context);
         if !matches!(readiness, Poll::Ready(Ok(()))) {
-            this.gate.rest(&readiness, context);
+            this.pacing.give_back(&readiness, context);
             return readiness.map_err(ItemError::Sink);
         }
-        match this.gate.poll_pass(context)? {
+        match this.pacing.poll_pass(context)? {
             Poll::Ready(Some((item, cost))) => {
                 let sent = this.inner.start_send(item);
                 match sent {
-                    Ok(()) => this.gate.throttle.spend(cost),
-                    Err(_) => this.gate.throttle.release(),
+                    Ok(()) => this.pacing.throttle.spend(cost),
+                    Err(_) => this.pacing.throttle.release(),
                 }
                 Poll::Ready(sent.map_err(ItemError::Sink))
             }
@@ -156,7 +157,7 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
                 let Poll::Ready(Err(error)) = this.inner.poll_flush(context) else {
                     return Poll::Pending;
                 };
-                this.gate.throttle.release();
+                this.pacing.throttle.release();
                 Poll::Ready(Err(ItemError::Sink(error)))
             }
         }
@@ -164,9 +165,12 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
 
     fn start_send(self: Pin<&mut Self>, item: T) -> Result<(), Self::Error> {
         let this = self.project();
-        assert!(this.gate.held.is_none(), "`start_send` was called before `poll_ready` succeeded");
+        assert!(
+            this.pacing.held.is_none(),
+            "`start_send` was called before `poll_ready` succeeded"
+        );
         let cost = (this.cost)(&item);
-        this.gate.held = Some((item, cost));
+        this.pacing.held = Some((item, cost));
         Ok(())
     }
 
@@ -178,7 +182,7 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
         let this = self.project();
         let flushed = this.inner.poll_flush(context);
         if !matches!(flushed, Poll::Ready(Ok(()))) {
-            this.gate.rest(&flushed, context);
+            this.pacing.give_back(&flushed, context);
         }
         flushed.map_err(ItemError::Sink)
     }
@@ -189,7 +193,7 @@ impl<S: Sink<T>, T, F: FnMut(&T) -> u64> Sink<T> for PacedItems<S, T, F> {
     ) -> Poll<Result<(), Self::Error>> {
         ready!(self.as_mut().poll_ready(context))?;
         let this = self.project();
-        this.gate.throttle.release();
+        this.pacing.throttle.release();
         this.inner.poll_close(context).map_err(ItemError::Sink)
     }
 }

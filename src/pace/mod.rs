@@ -6,6 +6,7 @@ mod io;
 #[cfg(feature = "futures")]
 mod items;
 mod sizes;
+mod streak;
 mod throttle;
 
 use std::fmt;

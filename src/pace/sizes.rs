@@ -23,6 +23,8 @@ const SPARE_BYTES: u64 = 64 * 1024;
 const SLIP: u64 = 1_000 * MILLISECOND;
 /// A bucket's may slip by no more turns than this, since all that slip can be spent together.
 const SLIP_TURNS: u64 = 5;
+/// See [`Sizes::longest_gap`].
+const GAP_ROUNDS: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Unit {
@@ -45,14 +47,14 @@ pub(super) struct Sizes {
 impl Sizes {
     pub(super) fn new(policy: Policy, unit: Unit) -> Self {
         let (count, period, burst) = (policy.count(), policy.period_ns(), policy.burst());
-        let minted_in = |span| scaled(count, span, period);
+        let refill_in = |span| scaled(count, span, period);
         let fewest = if unit == Unit::Bytes { FEWEST_BYTES } else { 1 };
-        let usual = minted_in(TURN).max(fewest);
+        let usual = refill_in(TURN).max(fewest);
         let turn = match policy.algorithm() {
             Algorithm::Unlimited => u64::MAX,
             Algorithm::Blocked => fewest,
             Algorithm::TokenBucket | Algorithm::Gcra | Algorithm::LeakyBucket => {
-                usual.min(burst).max(minted_in(SHORTEST_TURN))
+                usual.min(burst).max(refill_in(SHORTEST_TURN))
             }
             Algorithm::SlidingCounter => {
                 let turns = (count / fewest).clamp(TURNS_PER_WINDOW / 4, TURNS_PER_WINDOW);
@@ -90,25 +92,36 @@ impl Sizes {
     pub(super) fn most_ahead(&self, is_shared: bool) -> u64 {
         let most = match self.unit {
             // A long window's turn is too much to leave with an adapter that may fall silent.
-            Unit::Bytes if is_shared => self.minted_in(TURN).max(SPARE_BYTES),
+            Unit::Bytes if is_shared => self.refill_in(TURN).max(SPARE_BYTES),
             unit if unit != Unit::Bytes && self.is_strict_window() => 0,
             // Alone, it needs only to sleep less often, and a slow limit's turn would delay it.
-            _ => self.minted_in(TURN),
+            _ => self.refill_in(TURN),
         };
         most.min(self.turn)
     }
 
-    /// Whether others use the limit, by how it stands for one token just after a grant of `cost`.
-    pub(super) fn is_shared(&self, standing: &Decision, cost: u64) -> bool {
-        let owed = self.minted_in(standing.retry_after().map_or(0, nanos));
+    /// Whether others use the limit, by a peek at one token just after a grant of `cost`.
+    pub(super) fn is_shared(&self, peeked: &Decision, cost: u64) -> bool {
+        let owed = self.refill_in(peeked.retry_after().map_or(0, nanos));
         match self.policy.algorithm() {
             Algorithm::TokenBucket | Algorithm::Gcra => owed > 1,
             Algorithm::LeakyBucket => owed > cost,
-            _ => standing.remaining().saturating_add(cost) < self.policy.count(),
+            _ => peeked.remaining().saturating_add(cost) < self.policy.count(),
         }
     }
 
-    /// How much later than foreseen a turn may come. A window's is foreseen to within two periods.
+    /// Whether an adapter may queue for a turn while it still has part of the last.
+    pub(super) fn allows_queueing_ahead(&self) -> bool {
+        self.unit == Unit::Bytes && self.policy.algorithm().is_bucket() && !self.overflows()
+    }
+
+    /// How long an adapter may go without a call and keep its tokens, if a trip through the queue
+    /// takes `round`. After a longer gap, one more trip costs it little.
+    pub(super) fn longest_gap(&self, round: u64) -> u64 {
+        round.saturating_mul(GAP_ROUNDS).min(SLIP).max(self.life)
+    }
+
+    /// How much later than expected a turn may come. A window's is expected to within two periods.
     pub(super) fn slip(&self) -> u64 {
         match self.policy.algorithm().is_bucket() {
             true => SLIP.min(self.life.saturating_mul(SLIP_TURNS)),
@@ -137,7 +150,7 @@ impl Sizes {
     /// Whether giving back the rest of a turn would cost a sleep for which the bucket has no room.
     /// That matters if the turn, or the `short_call` that was made of it, lasts only a few ticks.
     pub(super) fn loses_refunds(&self, short_call: Option<u64>) -> bool {
-        let (algorithm, late) = (self.policy.algorithm(), self.minted_in(SHORTEST_TURN));
+        let (algorithm, late) = (self.policy.algorithm(), self.refill_in(SHORTEST_TURN));
         let room = if algorithm == Algorithm::LeakyBucket { 0 } else { self.policy.burst() };
         algorithm.is_bucket()
             && room < self.turn.saturating_add(late)
@@ -152,7 +165,7 @@ impl Sizes {
         )
     }
 
-    fn minted_in(&self, span: u64) -> u64 {
+    fn refill_in(&self, span: u64) -> u64 {
         scaled(self.policy.count(), span, self.policy.period_ns())
     }
 }

@@ -1,16 +1,19 @@
-//! One adapter's dealings with its limit: what to ask for, and when to give it back.
+//! Decides what one adapter asks of its limit, and when it gives tokens back.
 //!
 //! 1. Nothing moves before it is paid for, and it is paid for only by a wait. So adapters queue in
 //!    order, and never cause a refusal that could start a block.
 //! 2. An adapter that has not had to wait asks for exactly what its call needs.
-//! 3. One that has had to wait, and makes small calls, asks for twice what those used of its last
-//!    turn, up to a full turn. So busy adapters get equal turns whatever their buffers, as in deficit
-//!    round robin, and one that falls silent has taken little.
+//! 3. One that has had to wait asks for twice what it used of its last turn, up to a full turn. So
+//!    busy adapters get equal turns whatever their buffers, as in deficit round robin, and one that
+//!    falls silent has taken little. An adapter that is alone counts only its small calls.
 //! 4. What is left goes back as soon as the other end is not ready, and is not spent once stale. A
-//!    bucket that has no room for it waits one timer tick first, since a full pipe soon drains.
-//! 5. A wait has a deadline a little past its foreseen turn, and is then made anew. So a turn that
+//!    bucket that has no room for it waits one timer tick first, since a full pipe soon drains. Among
+//!    others it waits longer, since the other end may be a pacer that is waiting for its own turn.
+//! 5. A wait has a deadline a little past its expected turn, and is then made anew. So a turn that
 //!    was sized for a fast policy is not waited for under a slow one, and one that nobody came for
 //!    is not added to a burst that has refilled since.
+//! 6. One that shares a bucket and spreads its calls over time, as under a second, slower pacer,
+//!    queues for its next turn before this one runs out. It could not make up for time in the queue.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -19,6 +22,7 @@ use std::time::Duration;
 use super::credit::Credit;
 use super::driver::{Driver, Pause};
 use super::sizes::{Sizes, Unit};
+use super::streak::Streak;
 use crate::algorithm::Outcome;
 use crate::clock::nanos;
 use crate::decision::Decision;
@@ -41,20 +45,28 @@ pub(super) struct Throttle {
     sizes: Sizes,
     wait: Option<Wait>,
     asked: Asked,
-    /// The turn after that. Its place in the queue keeps a small bucket from overflowing.
-    /// With the time for which it is foreseen.
-    next_wait: Option<(Wait, u64)>,
+    /// Queued early by rule 6, or to keep a small bucket from overflowing.
+    next_turn: Option<QueuedTurn>,
     /// Deadlines missed since the last grant.
     misses: u32,
     /// Between two turns of a window, so that the others that it woke get theirs.
     pause: Option<Pause>,
     /// Until rule 4 applies, while the other end is not ready.
     grace: Option<Pause>,
+    /// Whether anything has passed since the other end was last not ready.
+    has_moved: bool,
     credit: Credit,
     streak: Streak,
 }
 
-/// The terms of the latest wait.
+struct QueuedTurn {
+    wait: Wait,
+    cost: u64,
+    /// The time for which it is expected.
+    due: u64,
+}
+
+/// What the latest wait asked for.
 #[derive(Default)]
 struct Asked {
     cost: u64,
@@ -62,22 +74,6 @@ struct Asked {
     at: u64,
     deadline: u64,
     did_not_fit: bool,
-}
-
-/// A run of calls with no idle time between them.
-#[derive(Default)]
-struct Streak {
-    has_waited: bool,
-    /// Whether others were using the limit when it last had to wait.
-    is_shared: bool,
-    /// A call after this time starts a new streak.
-    ends: u64,
-    /// What calls smaller than a turn have spent since the last one was granted.
-    in_small_calls: u64,
-    /// What the writer took, if it has cut a call short since then.
-    short_call: Option<u64>,
-    /// What it has been granted since it last let the others have a turn.
-    since_pause: u64,
 }
 
 impl Throttle {
@@ -90,10 +86,11 @@ impl Throttle {
             unit,
             wait: None,
             asked: Asked::default(),
-            next_wait: None,
+            next_turn: None,
             misses: 0,
             pause: None,
             grace: None,
+            has_moved: false,
             credit: Credit::default(),
             streak: Streak::default(),
         }
@@ -128,6 +125,18 @@ impl Throttle {
         wanted: u64,
         driver: impl Driver,
     ) -> Poll<Result<u64, Decision>> {
+        // A turn of bytes may be short, as a window's last is.
+        let least = if self.unit == Unit::Bytes { 1 } else { wanted };
+        self.poll_at_least(least, wanted, driver)
+    }
+
+    /// The same for no less than `least`, which is saved up over several turns if need be.
+    pub(super) fn poll_at_least(
+        &mut self,
+        least: u64,
+        wanted: u64,
+        driver: impl Driver,
+    ) -> Poll<Result<u64, Decision>> {
         if wanted == 0 || self.is_open() {
             return Poll::Ready(Ok(wanted));
         }
@@ -138,18 +147,19 @@ impl Throttle {
                 self.pause = None;
             }
             let waited = ready!(driver.poll_wait(&mut self.wait));
-            let need = self.call_size(wanted);
-            let mut foreseen = 0;
+            let call_size = self.call_size(wanted);
+            let need = call_size.max(least);
+            let enough = self.streak.short_call.unwrap_or(need).clamp(least, need);
+            let mut expected = 0;
             match waited {
                 Some(Ok(receipt)) => {
                     self.collect(receipt);
-                    // A turn of bytes may be short, as a window's last is.
-                    if self.unit == Unit::Bytes || self.credit.left() >= need {
+                    if self.credit.left() >= least {
                         return Poll::Ready(Ok(self.credit.left().min(need)));
                     }
                 }
-                Some(Err(refusal)) => foreseen = self.retry(refusal)?,
-                None if self.credit.left() >= self.streak.short_call.unwrap_or(need).min(need) => {
+                Some(Err(refusal)) => expected = self.retry(refusal, least)?,
+                None if self.credit.left() >= enough => {
                     // These tokens may date from before a block.
                     if !self.engine.is_blocked(self.route.hash) {
                         return Poll::Ready(Ok(self.credit.left().min(need)));
@@ -162,16 +172,33 @@ impl Throttle {
                 self.streak.since_pause = 0;
                 self.pause = Some(Pause::new(self.engine.clock(), TICK));
             } else {
-                self.ask(need - self.credit.left(), foreseen);
+                let left = self.credit.left();
+                let most = self.sizes.call(wanted).max(call_size.saturating_sub(left));
+                self.ask(most.min(need.saturating_sub(left)), expected);
             }
         }
     }
 
     pub(super) fn spend(&mut self, tokens: u64) {
         self.credit.spend(tokens);
-        self.grace = None;
-        if tokens < self.sizes.turn {
-            self.streak.in_small_calls = self.streak.in_small_calls.saturating_add(tokens);
+        (self.grace, self.has_moved) = (None, true);
+        if tokens < self.sizes.turn || self.streak.is_shared {
+            self.streak.spent = self.streak.spent.saturating_add(tokens);
+        }
+        if self.streak.round > 0 {
+            self.queue_ahead();
+        }
+    }
+
+    /// Rule 6. A round is one trip through the queue.
+    fn queue_ahead(&mut self) {
+        let (now, left) = (self.now(), self.credit.left());
+        self.streak.ends = now.saturating_add(self.sizes.longest_gap(self.streak.round));
+        let elapsed = now.saturating_sub(self.streak.granted_at);
+        let is_queued = self.next_turn.is_some() || self.wait.is_some();
+        if elapsed >= TICK && self.streak.runs_low(left, elapsed) && !is_queued {
+            let cost = self.streak.wanted_ahead(left).min(self.sizes.most_ahead(true));
+            self.next_turn = self.join_queue(cost, self.due(&self.peek(cost), 0));
         }
     }
 
@@ -188,21 +215,31 @@ impl Throttle {
 
     /// Rule 4, for when the other end has just been pending.
     pub(super) fn stall(&mut self, driver: impl Driver) {
-        let has_more = self.credit.left() > 0 || self.next_wait.is_some();
-        if has_more && self.loses_refunds(self.streak.short_call) {
-            let grace = self.grace.get_or_insert_with(|| Pause::new(self.engine.clock(), TICK));
+        let has_more = self.credit.left() > 0 || self.next_turn.is_some();
+        if has_more && self.grace.is_none() {
+            let Streak { round, short_call, .. } = self.streak;
+            // A peer that is stuck for good must not hold one turn after another.
+            let span = if round > 0 && self.has_moved {
+                Some(self.sizes.longest_gap(round))
+            } else {
+                self.loses_refunds(short_call).then_some(TICK)
+            };
+            self.grace = span.map(|span| Pause::new(self.engine.clock(), span));
+        }
+        self.has_moved = false;
+        if let Some(grace) = self.grace.as_mut().filter(|_| has_more) {
             if driver.poll_pause(grace).is_pending() {
                 return;
             }
             // It asked for too much, and that is lost.
-            self.streak.in_small_calls = 0;
+            self.streak.spent = 0;
         }
         self.release();
     }
 
     /// Leaves the queue, and gives back all that has not been spent.
     pub(super) fn release(&mut self) {
-        (self.next_wait, self.wait, self.pause, self.grace) = (None, None, None, None);
+        (self.next_turn, self.wait, self.pause, self.grace) = (None, None, None, None);
         self.credit.refund();
     }
 
@@ -225,9 +262,11 @@ impl Throttle {
         let moved_to = self.route.moved_from(&self.engine);
         let policy = moved_to.as_ref().unwrap_or(&self.engine).policy();
         if moved_to.is_some() || policy != self.sizes.policy {
-            moved_to.into_iter().for_each(|engine| self.engine = engine);
+            if let Some(engine) = moved_to {
+                self.engine = engine;
+            }
             self.sizes = Sizes::new(policy, self.unit);
-            self.next_wait = None;
+            (self.next_turn, self.streak.round) = (None, 0);
             self.credit.refund();
         }
     }
@@ -240,9 +279,15 @@ impl Throttle {
         self.streak.is_shared && self.sizes.refills_in_steps()
     }
 
-    /// How long a second wait is foreseen to take, or the refusal if none can help.
-    fn retry(&mut self, refusal: Decision) -> Result<u64, Decision> {
-        self.release();
+    /// How long a second wait is expected to take, or the refusal if none can help.
+    fn retry(&mut self, refusal: Decision, least: u64) -> Result<u64, Decision> {
+        // A call of several turns would never go, if each missed deadline cost it the earlier ones.
+        let is_saving_up = least > self.asked.cost && refusal.outcome() == Outcome::Limited;
+        if is_saving_up {
+            self.next_turn = None;
+        } else {
+            self.release();
+        }
         if self.asked.policy != Some(self.sizes.policy) {
             return Ok(0);
         }
@@ -253,30 +298,34 @@ impl Throttle {
             }
             _ => {
                 self.misses = 0;
+                self.release();
                 Err(refusal)
             }
         }
     }
 
     /// Starts to wait for the `missing` tokens of a call, or for more by rule 3.
-    fn ask(&mut self, missing: u64, foreseen: u64) {
-        let (standing, now) = (self.peek(missing), self.now());
-        let Streak { has_waited, is_shared, in_small_calls, .. } = self.streak;
-        let ahead = if has_waited { in_small_calls.saturating_mul(2) } else { 0 };
+    fn ask(&mut self, missing: u64, expected: u64) {
+        let (peeked, now) = (self.peek(missing), self.now());
+        let Streak { has_waited, is_shared, round, .. } = self.streak;
+        let ahead = self.streak.wanted_ahead(self.credit.left());
         let mut cost = missing.max(ahead.min(self.sizes.most_ahead(is_shared)));
-        if self.sizes.takes_remainder(standing.remaining()) {
-            cost = cost.min(standing.remaining());
+        if self.sizes.takes_remainder(peeked.remaining()) {
+            cost = cost.min(peeked.remaining());
         }
-        let due = now.saturating_add(standing.retry_after().map_or(0, nanos).max(foreseen));
-        let mut queued = None;
+        let due = self.due(&peeked, expected);
+        let mut queued = self.next_turn.take();
         if self.sizes.overflows() && cost == self.sizes.turn && has_waited {
-            let join = |throttle: &Self| Some((throttle.join_queue(cost)?, due));
-            queued = self.next_wait.take().or_else(|| join(self));
-            self.next_wait = join(self);
-        } else {
-            self.next_wait = None;
+            queued = queued.or_else(|| self.join_queue(cost, due));
+            self.next_turn = self.join_queue(cost, due);
+        } else if round == 0 {
+            queued = None;
         }
-        let (wait, due) = queued.unwrap_or_else(|| (Wait::new(self.route.clone(), cost), due));
+        let QueuedTurn { wait, cost, due } = queued.unwrap_or_else(|| QueuedTurn {
+            wait: Wait::new(self.route.clone(), cost),
+            cost,
+            due,
+        });
         let margin = self.sizes.slip().saturating_mul(1 << self.misses.min(MOST_MISSES));
         let patience = due.saturating_sub(now).saturating_add(margin);
         self.wait = Some(wait.within(Duration::from_nanos(patience)));
@@ -285,27 +334,37 @@ impl Throttle {
             policy: Some(self.sizes.policy),
             at: now,
             deadline: now.saturating_add(patience),
-            did_not_fit: !standing.is_allowed() && cost >= missing,
+            did_not_fit: !peeked.is_allowed() && cost >= missing,
         };
     }
 
+    /// When a turn is expected, by a peek and by the `expected` wait that a refusal has named.
+    fn due(&self, peeked: &Decision, expected: u64) -> u64 {
+        self.now().saturating_add(peeked.retry_after().map_or(0, nanos).max(expected))
+    }
+
     /// A wait that has its place before it is polled.
-    fn join_queue(&self, cost: u64) -> Option<Wait> {
+    fn join_queue(&self, cost: u64, due: u64) -> Option<QueuedTurn> {
         let queued =
             self.engine.join_queue((self.route.hash, cost), new_ticket(), u64::MAX).ok()?;
-        Some(Receipt::single(self.engine.clone(), queued).wait())
+        Some(QueuedTurn { wait: Receipt::single(self.engine.clone(), queued).wait(), cost, due })
     }
 
     fn collect(&mut self, receipt: Receipt) {
         let now = self.now();
-        if self.asked.did_not_fit || now.saturating_sub(self.asked.at) >= SLEPT {
+        let has_waited = self.asked.did_not_fit || now.saturating_sub(self.asked.at) >= SLEPT;
+        if has_waited || self.streak.round > 0 {
+            let peeked = self.peek(1);
             self.streak.has_waited = true;
-            self.streak.is_shared = self.sizes.is_shared(&self.peek(1), receipt.cost());
+            self.streak.is_shared = self.sizes.is_shared(&peeked, receipt.cost());
+            let queues_ahead = self.streak.is_shared && self.sizes.allows_queueing_ahead();
+            self.streak.round = peeked.retry_after().filter(|_| queues_ahead).map_or(0, nanos);
         }
         self.streak.since_pause = self.streak.since_pause.saturating_add(receipt.cost());
         self.credit.add(receipt);
-        self.streak.ends = now.saturating_add(self.sizes.life);
-        (self.streak.in_small_calls, self.streak.short_call, self.misses) = (0, None, 0);
+        self.streak.granted_at = now;
+        self.streak.ends = now.saturating_add(self.sizes.longest_gap(self.streak.round));
+        (self.streak.spent, self.streak.short_call, self.misses) = (0, None, 0);
     }
 
     fn peek(&self, cost: u64) -> Decision {

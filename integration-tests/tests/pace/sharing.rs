@@ -26,6 +26,31 @@ async fn shares_are_even_whatever_the_buffers() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn shares_are_even_when_a_message_is_just_over_a_turn() {
+    for text in
+        ["1MB/s burst 50k", "1MB/s burst 500", "leaky-bucket 1MB/s", "fixed-window 100k/100ms"]
+    {
+        for size in [10_001, 10_240, 12_000, 16_384, 20_480] {
+            let (pacer, logs) = (direct(text).pacer(), [Log::default(), Log::default()]);
+            let send = async |(size, log): (usize, &Log)| {
+                let mut transfer = Transfer::new(Kind::TokioWrite, &pacer, Wire::default());
+                transfer.log = log.clone();
+                loop {
+                    transfer.exactly(size, size.min(65_536)).await;
+                }
+            };
+            let mut both = Box::pin(join_all([size, 1 << 20].into_iter().zip(&logs).map(send)));
+            assert!(timeout(ms(550), &mut both).await.is_err());
+            let before = logs.each_ref().map(Log::total);
+            assert!(timeout(ms(2_000), &mut both).await.is_err());
+            for (log, before) in logs.iter().zip(before) {
+                assert_near(log.total() - before, 1_000_000, 30_000, (text, size));
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_writer_that_takes_little_at_a_time_gets_its_share() {
     for text in ALGORITHMS {
         let (pacer, wire) = (direct(text).pacer(), Wire::with(|it| it.most_per_call = Some(90)));
@@ -70,6 +95,22 @@ async fn stuck_adapters_take_nothing_from_a_busy_one() {
     let _stuck: Vec<_> = (0..100).map(|at| stuck(at).flood(4_096)).collect();
     sleep(2_000).await;
     assert_near(busy.log.total(), 205_000, 2_048, "busy");
+}
+
+#[tokio::test(start_paused = true)]
+async fn peers_that_get_stuck_leave_the_whole_rate_to_a_busy_one() {
+    let (pacer, wires) =
+        (direct("100000/s burst 5000").pacer(), [(); 20].map(|()| Wire::default()));
+    let busy = Flood::new(Kind::TokioWrite, &pacer, 65_536);
+    let flood =
+        |(at, wire): (usize, &Wire)| Transfer::new(KINDS[at % 4], &pacer, wire.clone()).flood(300);
+    let _others: Vec<_> = wires.iter().enumerate().map(flood).collect();
+    sleep(2_000).await;
+    for wire in &wires {
+        wire.state().is_stuck = true;
+    }
+    sleep(1_500).await;
+    assert_near(busy.moves_in(3_000).await, 300_000, 2_048, "busy");
 }
 
 #[tokio::test(start_paused = true)]

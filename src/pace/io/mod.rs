@@ -24,7 +24,8 @@ use write::WritePacing;
 ///
 /// A read is made first and handed over once it is paid for, so neither an idle reader nor the end
 /// of the input waits for the limit. A write is paid for first, and what the writer does not take is
-/// refunded. Either may be short. std's calls sleep even on a non-blocking socket.
+/// refunded. Either may be short. std's calls sleep even on a non-blocking socket. After a
+/// pending or failed write, the next offers the writer at least as many bytes, as OpenSSL requires.
 ///
 /// # Errors
 ///

@@ -9,11 +9,16 @@ use crate::pace::driver::Driver;
 use crate::pace::sizes::Unit;
 use crate::pace::throttle::Throttle;
 
-pub(super) struct WritePacing(Throttle);
+pub(super) struct WritePacing {
+    throttle: Throttle,
+    /// What the last call offered, if the writer did not finish it. OpenSSL has by then encrypted
+    /// those bytes, and fails unless the next call offers at least as many.
+    unfinished: u64,
+}
 
 impl WritePacing {
     pub(super) fn new(route: Route) -> Self {
-        Self(Throttle::new(route, Unit::Bytes))
+        Self { throttle: Throttle::new(route, Unit::Bytes), unfinished: 0 }
     }
 
     /// `write` is told how many of the `length` bytes it may write.
@@ -23,14 +28,18 @@ impl WritePacing {
         driver: impl Driver,
         write: impl FnOnce(usize) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        let allowed = ready!(self.0.poll_allowance(length as u64, driver)).map_err(refused)?;
+        let (throttle, length) = (&mut self.throttle, length as u64);
+        let least = self.unfinished.max(1).min(length);
+        let allowed = ready!(throttle.poll_at_least(least, length, driver)).map_err(refused)?;
         let polled = write(allowed as usize);
         match polled {
-            Poll::Ready(Ok(written)) if written as u64 >= allowed => self.0.spend(allowed),
-            Poll::Ready(Ok(written @ 1..)) => self.0.spend_short(written as u64),
-            Poll::Ready(_) => self.0.release(),
-            Poll::Pending => self.0.stall(driver),
+            Poll::Ready(Ok(written)) if written as u64 >= allowed => throttle.spend(allowed),
+            Poll::Ready(Ok(written @ 1..)) => throttle.spend_short(written as u64),
+            Poll::Ready(_) => throttle.release(),
+            Poll::Pending => throttle.stall(driver),
         }
+        // A blocking stream asks to be called again with an error, such as `WouldBlock`.
+        self.unfinished = if matches!(polled, Poll::Ready(Ok(_))) { 0 } else { allowed };
         polled
     }
 
@@ -48,7 +57,7 @@ impl WritePacing {
 
     #[cfg(any(feature = "tokio", feature = "futures"))]
     pub(super) fn close(&mut self) {
-        self.0.release();
+        self.throttle.release();
     }
 }
 
