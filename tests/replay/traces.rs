@@ -79,3 +79,10 @@ fn times_that_can_only_be_seconds_need_no_unit() {
         assert_eq!(clean(&[], table(times.map(|time| (time, "a")))), expected);
     }
 }
+
+#[test]
+fn thousands_of_milliseconds_are_not_read_as_a_fraction() {
+    let run = read(&["--time-format", "unix-ms"], "time,key\n0,a\n\"3,000\",a\n");
+    assert_eq!(run.requests(), ["0 a 1"]);
+    assert_has(&run.stderr, &["line 3: the time `3,000` may have a thousands separator"]);
+}

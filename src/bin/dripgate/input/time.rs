@@ -66,6 +66,7 @@ enum Problem {
     Unreadable,
     OutOfRange,
     Rounded,
+    MayBeGrouped,
 }
 
 pub struct TimeReader {
@@ -172,6 +173,7 @@ impl TimeReader {
                  or unix-ns"
             }
             Problem::OutOfRange => "is outside the years 1970 to 2262",
+            Problem::MayBeGrouped => "may have a thousands separator; export it as a plain number",
             Problem::Rounded => "has lost its last digits; export it as a plain number",
         };
         format!("the time {} {problem}", quoted(text))
@@ -245,6 +247,10 @@ fn in_range(time: Option<u64>) -> Result<u64, Problem> {
 
 fn unix(text: &[u8], power: u8) -> Result<u64, Problem> {
     let number = Decimal::parse(text).ok_or(Problem::Unreadable)?;
+    // In a unit below a second, `3,000` is far more often thousands than a fraction.
+    if power < 9 && number.may_be_grouped() && text.contains(&b',') {
+        return Err(Problem::MayBeGrouped);
+    }
     // A spreadsheet saves a whole day's times as `1.7E+09`.
     if number.is_rounded() { Err(Problem::Rounded) } else { in_range(number.scaled(power)) }
 }
