@@ -1,6 +1,7 @@
 //! One request, from its wait to its response.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,14 +10,12 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::config::Config;
-use super::turn::Turn;
-use super::{BoxError, PerLimit};
-use crate::Receipt;
-use crate::limiter::Route;
+use super::BoxError;
+use super::config::{Config, Sent};
+use super::waiter::{Transport, Waiter};
 
 pin_project! {
-    /// The future of a [`Throttle`](super::Throttle) service. Its request joins the line when it
+    /// The future of a [`Throttle`](super::Throttle) service. Its request joins the queue when it
     /// is first polled.
     ///
     /// # Cancel safety
@@ -39,16 +38,16 @@ pin_project! {
     #[project = StateRef]
     #[project_replace = StateOwned]
     enum State<S, B, F> {
-        Waiting { inner: S, request: Request<B>, turn: Box<Turn> },
-        Sent { #[pin] response: F, route: Route, receipts: Box<PerLimit<Receipt>> },
+        Waiting { inner: S, request: Request<B>, waiter: Box<Waiter> },
+        Sent { #[pin] response: F, sent: Option<Box<Sent>> },
         Finished,
     }
 }
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     pub(super) fn new(inner: S, request: Request<B>, config: Arc<Config<B>>) -> Self {
-        let turn = Box::new(config.turn_for(&request));
-        Self { config, state: State::Waiting { inner, request, turn } }
+        let waiter = Box::new(config.waiter_for(&request));
+        Self { config, state: State::Waiting { inner, request, waiter } }
     }
 }
 
@@ -61,27 +60,43 @@ where
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let (config, mut state) = (this.config, this.state);
-        if let StateRef::Waiting { inner, turn, .. } = state.as_mut().project() {
-            let receipts = ready!(turn.poll(inner, context));
-            if let StateOwned::Waiting { mut inner, request, turn } =
+        if let StateRef::Waiting { inner, waiter, .. } = state.as_mut().project() {
+            let receipts = ready!(waiter.poll(&mut InnerService(inner, PhantomData), context));
+            if let StateOwned::Waiting { mut inner, request, waiter } =
                 state.as_mut().project_replace(State::Finished)
             {
-                let (receipts, route) = (Box::new(receipts?), turn.route().clone());
-                state.set(State::Sent { response: inner.call(request), route, receipts });
+                let sent = Some(Box::new(config.sent(&waiter, receipts?)));
+                state.set(State::Sent { response: inner.call(request), sent });
             }
         }
-        let StateRef::Sent { response, route, receipts } = state.as_mut().project() else {
+        let StateRef::Sent { response, sent } = state.as_mut().project() else {
             panic!("a finished `ResponseFuture` was polled again")
         };
         let response = ready!(response.poll(context)).map(|response| {
             let (head, body) = response.into_parts();
-            // The block comes first: a refund, or the end of the inner future, lets others go.
-            config.obey(&head, route);
-            config.settle(&head, std::mem::take(receipts));
+            // Before the inner future is dropped, which may free a permit and let others go.
+            if let Some(sent) = sent.take() {
+                config.finish(*sent, &head);
+            }
             Response::from_parts(head, body)
         });
         state.set(State::Finished);
         Poll::Ready(response.map_err(Into::into))
+    }
+}
+
+struct InnerService<'a, S, R>(&'a mut S, PhantomData<R>);
+
+impl<S: Service<R, Error: Into<BoxError>> + Clone, R> Transport for InnerService<'_, S, R> {
+    type Error = BoxError;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.0.poll_ready(context).map_err(Into::into)
+    }
+
+    /// A fresh clone holds no permit and waits for none.
+    fn release(&mut self) {
+        *self.0 = self.0.clone();
     }
 }
 

@@ -1,42 +1,40 @@
-//! Reading `RateLimit`, a structured-field list (RFC 9651) with one member for each limit.
+//! Reading the IETF's `RateLimit` header, a structured field (RFC 9651).
 
 use std::time::Duration;
 
-use super::values::{is_digits, seconds};
+use http::HeaderMap;
+use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
 
-/// The longest `t` among the line's members whose `r` is zero.
-pub(super) fn longest_wait(line: &str) -> Option<Duration> {
-    split_unquoted(line, ',').filter_map(wait_if_spent).max().or_else(|| wait_in_dictionary(line))
+use super::quotas::Quota;
+
+/// The quotas of every line that parses.
+pub(super) fn quotas(headers: &HeaderMap) -> impl Iterator<Item = Quota> {
+    let lines = headers.get_all("ratelimit").into_iter().map(|line| line.as_bytes());
+    lines.flat_map(|line| from_list(line).unwrap_or_else(|| Vec::from_iter(from_dictionary(line))))
 }
 
-/// The form of earlier drafts: `limit=100, remaining=0, reset=50`.
-fn wait_in_dictionary(line: &str) -> Option<Duration> {
-    let integer = |key| last_integer(split_unquoted(line, ','), key);
-    integer("remaining=")?.is_zero().then(|| integer("reset="))?
+/// `"name";r=0;t=30` up to draft 11, and `"name";a=0;w=30` from draft 12.
+fn from_list(line: &[u8]) -> Option<Vec<Quota>> {
+    let members: List = Parser::new(line).parse().ok()?;
+    let quotas = members.iter().filter_map(|member| {
+        let ListEntry::Item(item) = member else { return None };
+        let parameter = |key: &str| item.params.get(key);
+        quota(parameter("r"), parameter("t")).or_else(|| quota(parameter("a"), parameter("w")))
+    });
+    Some(quotas.collect())
 }
 
-/// Of a repeated key, the last counts.
-fn last_integer<'a>(parts: impl Iterator<Item = &'a str>, key: &str) -> Option<Duration> {
-    let value = parts.filter_map(|it| it.trim().strip_prefix(key)).last()?;
-    seconds(value).filter(|_| is_digits(value))
+/// `limit=100, remaining=0, reset=50`, as in earlier drafts.
+fn from_dictionary(line: &[u8]) -> Option<Quota> {
+    let members: Dictionary = Parser::new(line).parse().ok()?;
+    let member = |key: &str| match members.get(key)? {
+        ListEntry::Item(item) => Some(&item.bare_item),
+        ListEntry::InnerList(_) => None,
+    };
+    quota(member("remaining"), member("reset"))
 }
 
-fn wait_if_spent(member: &str) -> Option<Duration> {
-    // The first part is the name.
-    let integer = |key| last_integer(split_unquoted(member, ';').skip(1), key);
-    integer("r=")?.is_zero().then(|| integer("t="))?
-}
-
-/// A quoted name may hold either separator, and an escaped quote.
-fn split_unquoted(text: &str, separator: char) -> impl Iterator<Item = &str> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
-    text.split(move |character| {
-        match character {
-            _ if is_escaped => is_escaped = false,
-            '\\' => is_escaped = is_quoted,
-            '"' => is_quoted = !is_quoted,
-            _ => return character == separator && !is_quoted,
-        }
-        false
-    })
+fn quota(remaining: Option<&BareItem>, reset: Option<&BareItem>) -> Option<Quota> {
+    let count = |item: Option<&BareItem>| u64::try_from(i64::from(item?.as_integer()?)).ok();
+    Some(Quota { is_exhausted: count(remaining)? == 0, wait: Duration::from_secs(count(reset)?) })
 }

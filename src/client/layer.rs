@@ -35,34 +35,36 @@ use crate::pace::Pacer;
 /// request's key on the layer's first limiter only, since the others may be shared with servers
 /// that have not complained. `docs/clients.md` lists the headers.
 ///
-/// Requests with the same first key are sent in order. Every response is passed on as it is: to
-/// send a refused request again, put tower's retry layer outside this one.
+/// Requests that have the same key under every limit are sent in order. Every response is passed on
+/// as it is: to send a refused request again, put a retry layer outside this one.
+///
+/// With the `reqwest` feature, `ThrottleLayer<reqwest::Body>` is also middleware for reqwest.
 #[must_use = "a layer does nothing until it wraps a service"]
 pub struct ThrottleLayer<B> {
-    config: Arc<Config<B>>,
+    pub(super) config: Arc<Config<B>>,
 }
 
 impl<B> ThrottleLayer<B> {
     /// Limits all requests together.
     pub fn new(limiter: DirectLimiter) -> Self {
-        Self::by_key(move |_| limiter.pacer())
+        Self { config: Arc::new(Config::new(Rule::shared(limiter))) }
     }
 
     /// Limits and blocks each key apart, such as each host or each access token. `pacer` picks a
     /// request's key of a keyed or tiered limiter, or one of several direct limiters.
     pub fn by_key(pacer: impl Fn(&Request<B>) -> Pacer + Send + Sync + 'static) -> Self {
-        Self { config: Arc::new(Config::new(Rule::new(pacer))) }
+        Self { config: Arc::new(Config::new(Rule::by_key(pacer))) }
     }
 
     /// Adds a limit on all requests together. A request is charged to every limit or to none.
     /// Give each limit a limiter of its own.
     pub fn and(self, limiter: DirectLimiter) -> Self {
-        self.and_by_key(move |_| limiter.pacer())
+        self.with(|config| config.rules.push(Rule::shared(limiter)))
     }
 
     /// Adds a limit on each key, as [`and`](Self::and) does.
     pub fn and_by_key(self, pacer: impl Fn(&Request<B>) -> Pacer + Send + Sync + 'static) -> Self {
-        self.with(|config| config.rules.push(Rule::new(pacer)))
+        self.with(|config| config.rules.push(Rule::by_key(pacer)))
     }
 
     /// What a request costs under the limit that was added last; 1 by default. A request of cost 0
@@ -94,9 +96,19 @@ impl<B> ThrottleLayer<B> {
         self.with(|config| config.max_block = max_block)
     }
 
-    /// The block after a 429 that names no usable time; a second by default.
+    /// The block after a 429 that names no usable time; a second by default. It doubles with each
+    /// such 429 in a row, up to [`max_block`](Self::max_block), until a call of that key succeeds.
     pub fn default_block(self, default_block: Duration) -> Self {
         self.with(|config| config.default_block = default_block)
+    }
+
+    /// Reads a block from a response that names its wait in a way of its own. On `None`, the usual
+    /// headers decide. [`max_block`](Self::max_block) caps both.
+    pub fn block_by_response(
+        self,
+        read: impl Fn(&Parts) -> Option<Duration> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|config| config.read_block = Some(Arc::new(read)))
     }
 
     fn with(self, change: impl FnOnce(&mut Config<B>)) -> Self {

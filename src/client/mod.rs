@@ -1,17 +1,22 @@
 //! Middleware for HTTP clients, which keeps to a limit and obeys the server.
 //!
-//! Start at [`ThrottleLayer`].
+//! Start at [`ThrottleLayer`], which is a tower layer and, with the `reqwest` feature, middleware
+//! for reqwest.
 
-mod claim;
+mod backoff;
 mod config;
 mod future;
-mod headers;
 mod ietf;
 mod layer;
-mod line;
+mod queue;
+mod quotas;
+#[cfg(feature = "reqwest")]
+mod reqwest;
+mod reservation;
+mod retry_after;
 mod service;
-mod turn;
 mod values;
+mod waiter;
 
 pub use future::ResponseFuture;
 pub use layer::ThrottleLayer;

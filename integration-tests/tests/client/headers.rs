@@ -93,6 +93,106 @@ async fn a_spent_quota_in_each_form() {
 }
 
 #[tokio::test]
+async fn other_providers_spellings_of_a_quota() {
+    let spent = ("x-ratelimit-remaining", "0");
+    let in_rfc_3339 = [DATE, spent, ("x-ratelimit-reset", "2023-11-14T22:18:20.000Z")];
+    let project = [
+        ("x-ratelimit-remaining-project-tokens", "0"),
+        ("x-ratelimit-reset-project-tokens", "6m0s"),
+    ];
+    assert_blocks(&[
+        (
+            429,
+            &[DATE, ("x-rate-limit-remaining", "0"), ("x-rate-limit-reset", "1700000900")],
+            900_000,
+        ),
+        (429, &in_rfc_3339, 300_000),
+        (200, &in_rfc_3339, 300_000),
+        (200, &[DATE, spent, ("x-ratelimit-reset", "Tue, 14 Nov 2023 22:14:05 GMT")], 45_000),
+        (429, &project, 360_000),
+        (429, &[("x-ratelimit-reset-project-tokens", "12.5s")], 12_500),
+        (429, &[("x-rate-limit-reset-tokens", "45")], 45_000),
+        (429, &[("x-ms-retry-after-ms", "7500")], 7_500),
+        (200, &[("ratelimit", r#""default";a=0;w=30"#)], 30_000),
+        (200, &[("acme-ratelimit-day-remaining", "0"), ("acme-ratelimit-day-reset", "70")], 70_000),
+        (200, &[("acme-ratelimit-day-remaining", "0"), ("acme-ratelimit-hour-reset", "70")], 0),
+        (200, &[("x-trial-remaining", "0"), ("x-trial-reset", "70")], 0),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn a_429_with_no_quota_at_zero_waits_for_the_shortest_reset_up_to_a_minute() {
+    let some = ("x-ratelimit-remaining", "7");
+    assert_blocks(&[
+        (429, &[some, ("x-ratelimit-reset", "20")], 20_000),
+        (429, &[some, ("x-ratelimit-reset", "900")], 60_000),
+        (429, &[some, ("x-ratelimit-reset", "0")], 1_000),
+        (
+            429,
+            &[("x-ratelimit-reset-requests", "50s"), ("x-ratelimit-reset-tokens", "20s")],
+            20_000,
+        ),
+        (429, &[("ratelimit", r#""a";r=3;t=40, "b";r=1;t=20"#)], 20_000),
+        (403, &[some, ("x-ratelimit-reset", "20")], 0),
+        (503, &[some, ("x-ratelimit-reset", "20")], 0),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn lines_that_a_proxy_has_joined_read_as_they_did_apart() {
+    let dates = "Tue, 14 Nov 2023 22:14:05 GMT, Tue, 14 Nov 2023 22:14:15 GMT";
+    assert_blocks(&[
+        (200, &[("x-ratelimit-remaining", "900, 0"), ("x-ratelimit-reset", "40, 40")], 40_000),
+        (200, &[("x-ratelimit-remaining", "0,900"), ("x-ratelimit-reset", "5,40")], 5_000),
+        (200, &[("x-ratelimit-remaining", "1,000"), ("x-ratelimit-reset", "40")], 0),
+        (429, &[("retry-after", "5, 9")], 9_000),
+        (429, &[DATE, ("retry-after", dates)], 55_000),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn only_a_quota_that_refills_evenly_is_not_waited_out_in_full() {
+    for (pattern, limit, reset, expected) in [
+        ("x-ratelimit-?-requests", "10000", "23h59m55s", millis(8_639) + millis(1) / 2),
+        ("anthropic-ratelimit-requests-?", "50", "2023-11-14T22:14:20Z", millis(1_200)),
+        ("x-ratelimit-?-requests", "0", "90s", secs(90)),
+        ("x-ratelimit-?-tokens", "10000", "90s", secs(90)),
+        ("x-ratelimit-?", "5000", "1700000600", secs(600)),
+    ] {
+        let names = ["limit", "remaining", "reset"].map(|word| pattern.replace('?', word));
+        let headers = [DATE, (&names[0], limit), (&names[1], "0"), (&names[2], reset)];
+        assert_eq!(block_under(|layer| layer, 200, &headers).await, expected, "{pattern}");
+    }
+}
+
+#[tokio::test]
+async fn a_closure_reads_any_other_form() {
+    let with_closure = |layer: ThrottleLayer<String>| {
+        layer.block_by_response(|head| {
+            head.headers
+                .get("pause-minutes")?
+                .to_str()
+                .ok()?
+                .parse()
+                .ok()
+                .map(|it: u64| secs(it * 60))
+        })
+    };
+    let cases: [(_, Headers<'_>, _); 4] = [
+        (200, &[("pause-minutes", "2")], 120),
+        (429, &[("pause-minutes", "2"), ("retry-after", "7")], 120),
+        (429, &[("retry-after", "7")], 7),
+        (429, &[("pause-minutes", "999")], 3_600),
+    ];
+    for (code, headers, expected) in cases {
+        assert_eq!(block_under(with_closure, code, headers).await, secs(expected), "{headers:?}");
+    }
+}
+
+#[tokio::test]
 async fn what_asks_for_no_pause_causes_none() {
     assert_blocks(&[
         (200, &[], 0),
@@ -177,7 +277,7 @@ async fn a_bare_429_causes_the_default_block() {
 
 #[tokio::test]
 async fn a_client_with_no_limit_of_its_own_is_never_refused_by_a_dripgate_server() {
-    for dialect in [Dialect::Ietf, Dialect::XRateLimit] {
+    for dialect in [Dialect::Ietf, Dialect::IetfDraft12, Dialect::XRateLimit] {
         let clock = ManualClock::new();
         let limit =
             DirectLimiter::builder("sliding-log 2/10s".parse().unwrap()).clock(clock.clone());

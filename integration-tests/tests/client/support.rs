@@ -31,7 +31,7 @@ pub fn millis(milliseconds: u64) -> Duration {
 
 pub struct Api {
     pub clock: ManualClock,
-    url: String,
+    pub url: String,
     /// Each request's body, and the millisecond at which hyper got it.
     sent: Arc<Mutex<Vec<(String, u64)>>>,
     gate: Arc<Semaphore>,

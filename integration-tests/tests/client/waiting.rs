@@ -40,8 +40,8 @@ async fn a_response_settles_its_estimate() {
         .cost(|_| 300)
         .settle_by_response(|head| head.headers.get("billed")?.to_str().ok()?.parse().ok());
     let client = layer.layer(api.http());
-    for (billed, left) in [("100", 900), ("450", 450), ("unknown", 150)] {
-        status(send(&client, api.answered("a", 200, &[("billed", billed)])).await).await;
+    for (code, billed, left) in [(200, "100", 900), (200, "450", 450), (502, "unknown", 150)] {
+        status(send(&client, api.answered("a", code, &[("billed", billed)])).await).await;
         assert_eq!(tokens.peek().remaining(), left);
     }
 }
@@ -57,6 +57,42 @@ async fn a_second_limit_by_key_is_kept_for_each_key() {
     }
     api.pass(secs(1)).await;
     assert_eq!(api.sent(), "a1@0 b1@0 a2@1000");
+}
+
+#[tokio::test]
+async fn requests_that_wait_for_their_own_keys_hold_up_no_other_key() {
+    // The window has no room to spare for requests that only wait.
+    for shared in ["100/s", "fixed-window 4/min"] {
+        let api = Api::start().await;
+        let layer = ThrottleLayer::new(api.limiter(shared));
+        let client = layer.and_by_key(by_letter(api.keyed("1/min"))).layer(api.http());
+        for key in ["a", "b", "c"] {
+            for number in 0..10 {
+                send(&client, api.call(&format!("{key}{number}"))).await;
+            }
+        }
+        send(&client, api.call("z")).await;
+        assert_eq!(api.sent(), "a0@0 b0@0 c0@0 z@0", "{shared}");
+        api.pass(secs(60)).await;
+        let mut later = api.log().split_off(4);
+        later.sort();
+        assert_eq!(later, ["a1", "b1", "c1"].map(|name| (name.to_owned(), 60_000)), "{shared}");
+    }
+}
+
+#[tokio::test]
+async fn keys_that_queue_apart_still_keep_the_shared_pace_and_its_block() {
+    let api = Api::start().await;
+    let layer = ThrottleLayer::new(api.limiter("1/s")).and_by_key(by_letter(api.keyed("10/s")));
+    let client = layer.layer(api.http());
+    let first = send(&client, api.refused("a1", 5).slow()).await;
+    for name in ["b1", "c1", "b2"] {
+        send(&client, api.call(name)).await;
+    }
+    api.release(1);
+    status(first).await;
+    api.pass(secs(8)).await;
+    assert_eq!(api.sent(), "a1@0 b1@5000 c1@6000 b2@7000");
 }
 
 #[tokio::test]

@@ -12,16 +12,18 @@ use crate::limiter::Route;
 use crate::limiter::wait::{Progress, Timer};
 use crate::{Algorithm, Decision, Outcome, Receipt, Wait};
 
-/// A turn that is collected this many nanoseconds after it was foreseen may have lain unused.
+/// A turn that is collected this many nanoseconds after it was expected may have lain unused.
 const OVERDUE: u64 = 100_000_000;
 /// Nothing wakes a request of cost 0 when its block is lifted, so it looks this often.
-const LOOK_AGAIN: u64 = 1_000_000_000;
+const POLL_INTERVAL: u64 = 1_000_000_000;
 
 /// Dropping it gives its turn back.
-pub(super) struct Claim {
+pub(super) struct Reservation {
     pub route: Route,
     pub cost: u64,
-    /// With the time at which it is foreseen to end.
+    /// Whether the limit is one for all requests.
+    pub is_shared: bool,
+    /// With the time at which it is expected to end.
     wait: Option<(Wait, u64)>,
     receipt: Option<Receipt>,
     /// Whether the turn dates from before now, which is when the server would count the request.
@@ -29,9 +31,10 @@ pub(super) struct Claim {
     timer: Timer,
 }
 
-impl Claim {
-    pub(super) fn new(route: Route, cost: u64) -> Self {
-        Self { route, cost, wait: None, receipt: None, is_stale: false, timer: Timer::default() }
+impl Reservation {
+    pub(super) fn new(route: Route, cost: u64, is_shared: bool) -> Self {
+        let timer = Timer::default();
+        Self { route, cost, is_shared, wait: None, receipt: None, is_stale: false, timer }
     }
 
     pub(super) fn is_blocked(&self) -> bool {
@@ -45,7 +48,7 @@ impl Claim {
     /// Refuses a request that is known to be late, with `ahead` still to be charged before it.
     pub(super) fn is_in_time(&self, ahead: u128, max_wait: Duration) -> Result<(), Decision> {
         let engine = self.route.engine();
-        // A window has no turns to foresee, only room or none.
+        // A window has no turns to predict, only room or none.
         let ahead = if engine.policy().algorithm().is_bucket() { ahead } else { 0 };
         let cost = self.cost.saturating_add(ahead.try_into().unwrap_or(u64::MAX));
         let patience = Patience::Until(engine.clock().now() + nanos(max_wait));
@@ -57,25 +60,27 @@ impl Claim {
     /// Waits for a turn, unless it has one.
     pub(super) fn poll_turn(
         &mut self,
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Decision>> {
         if self.receipt.is_none() {
             let engine = self.route.engine();
-            let (wait, foreseen) = match &mut self.wait {
+            let (wait, expected) = match &mut self.wait {
                 Some(waiting) => waiting,
                 None => {
                     if self.cost == 0 {
-                        ready!(self.poll_block(&engine, patience, context))?;
+                        ready!(self.poll_block(&engine, max_wait, context))?;
                     }
-                    let wait = Wait::new(self.route.clone(), self.cost);
-                    let wait = patience.into_iter().fold(wait, Wait::within);
-                    let foreseen = self.foresee(&engine);
-                    self.wait.insert((wait, foreseen))
+                    let mut wait = Wait::new(self.route.clone(), self.cost);
+                    if let Some(max_wait) = max_wait {
+                        wait = wait.within(max_wait);
+                    }
+                    let expected = self.estimate_ready_time(&engine);
+                    self.wait.insert((wait, expected))
                 }
             };
             let receipt = ready!(Pin::new(wait).poll(context))?;
-            self.is_stale = engine.clock().now() > foreseen.saturating_add(OVERDUE);
+            self.is_stale = engine.clock().now() > expected.saturating_add(OVERDUE);
             self.wait = None;
             self.receipt = Some(receipt);
         }
@@ -86,7 +91,7 @@ impl Claim {
     fn poll_block(
         &mut self,
         engine: &Engine,
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Decision>> {
         let (hash, clock) = (self.route.hash, engine.clock());
@@ -96,11 +101,11 @@ impl Claim {
                 let Some(end) = engine.blocked_until(hash, now) else {
                     return Progress::Done(Ok(()));
                 };
-                if patience.is_some_and(|patience| nanos(patience) < end - now) {
+                if max_wait.is_some_and(|max_wait| nanos(max_wait) < end - now) {
                     let blocked = engine.peek_n(hash, 0).during_block(Outcome::Blocked, end - now);
                     return Progress::Done(Err(blocked));
                 } else if let Some(sleep) =
-                    clock.sleep_until(end.min(now + LOOK_AGAIN), new_ticket(), waker)
+                    clock.sleep_until(end.min(now + POLL_INTERVAL), new_ticket(), waker)
                 {
                     return Progress::Sleep(sleep);
                 }
@@ -109,7 +114,7 @@ impl Claim {
     }
 
     /// Notes that the request sleeps.
-    pub(super) fn age(&mut self) {
+    pub(super) fn mark_stale(&mut self) {
         self.is_stale = true;
     }
 
@@ -127,7 +132,7 @@ impl Claim {
         // It queues first, or another waiter would take what the refund frees.
         let queued = engine.join_queue((self.route.hash, self.cost), ticket, u64::MAX)?;
         let wait = Receipt::single(engine.clone(), queued).wait();
-        self.give_back();
+        self.release();
         self.wait = Some((wait, engine.clock().now()));
         Ok(true)
     }
@@ -136,19 +141,21 @@ impl Claim {
         self.receipt.take()
     }
 
-    pub(super) fn give_back(&mut self) {
+    pub(super) fn release(&mut self) {
         self.wait = None;
-        self.receipt.take().into_iter().for_each(Receipt::refund);
+        if let Some(receipt) = self.receipt.take() {
+            receipt.refund();
+        }
     }
 
-    fn foresee(&self, engine: &Engine) -> u64 {
+    fn estimate_ready_time(&self, engine: &Engine) -> u64 {
         let wait = engine.peek_n(self.route.hash, self.cost).retry_after();
         engine.clock().now() + wait.map_or(0, nanos)
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.give_back();
+        self.release();
     }
 }

@@ -1,11 +1,12 @@
-//! The order in which one key's requests take their turns.
+//! The order in which requests take their turns. Those with the same key under every limit share a
+//! queue, so a request never waits behind one that is held by a limit which it does not share.
 //!
-//! Only the first in line asks the limiters. A limiter's own queue lets each waiter go as its turn
+//! Only a queue's first asks the limiters. A limiter's own queue lets each waiter go as its turn
 //! comes, so if all waited there, they would use up one limit's turns only to pile up behind another
 //! limit or a busy inner service.
 //!
 //! A first that nobody polls, as in a paused `buffered` stream, must not stop the rest for ever. So
-//! they wake it at doubling intervals. If it does not answer, the line breaks up, and each request
+//! they wake it at doubling intervals. If it does not answer, the queue breaks up, and each request
 //! takes its old place again when it is next polled.
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,25 +17,32 @@ use super::PerLimit;
 use crate::algorithm::ledger::Ticket;
 use crate::decision::Decision;
 use crate::engine::new_ticket;
+use crate::limiter::Route;
 use crate::sync::unpoisoned;
 
 /// How long the first has to answer, in nanoseconds. Too short can upset only the order.
-const TIME_TO_ANSWER: u64 = 100_000_000;
+const PROBE_TIMEOUT: u64 = 100_000_000;
 
-/// The address of the first limit's engine, and the key's hash.
-pub(super) type LineKey = (usize, u64);
+/// The address of a limit's engine, and the key's hash.
+pub(super) type LimitKey = (usize, u64);
 
-/// No line is empty.
+pub(super) fn limit_key(route: &Route) -> LimitKey {
+    (Arc::as_ptr(&route.engine()).addr(), route.hash)
+}
+
+type QueueKey = PerLimit<LimitKey>;
+
+/// No queue is empty.
 #[derive(Default)]
-pub(super) struct Lines(Mutex<HashMap<LineKey, Line>>);
+pub(super) struct Queues(Mutex<HashMap<QueueKey, Queue>>);
 
 #[derive(Default)]
-struct Line {
+struct Queue {
     members: BTreeMap<Ticket, Member>,
     /// What they cost together.
     costs: PerLimit<u128>,
     /// When the first was woken, if it has not been polled since.
-    asked: Option<u64>,
+    probed_at: Option<u64>,
 }
 
 struct Member {
@@ -42,7 +50,7 @@ struct Member {
     waker: Waker,
 }
 
-impl Line {
+impl Queue {
     fn insert(&mut self, ticket: Ticket, costs: &PerLimit<u64>, waker: &Waker) {
         self.costs.resize(costs.len(), 0);
         self.costs.iter_mut().zip(costs).for_each(|(sum, cost)| *sum += u128::from(*cost));
@@ -79,95 +87,95 @@ impl Drop for Wakeups {
     }
 }
 
-pub(super) enum Standing {
+pub(super) enum Position {
     First,
     /// It must hold no turn, and look again when it is woken or at this time.
     Behind(u64),
 }
 
 /// A request's place, which it leaves when this is dropped.
-pub(super) struct Place {
-    lines: Arc<Lines>,
-    key: LineKey,
+pub(super) struct QueueEntry {
+    queues: Arc<Queues>,
+    key: QueueKey,
     pub ticket: Ticket,
     costs: PerLimit<u64>,
     since: u64,
     /// When it next wakes the first.
-    next_ask: u64,
+    next_probe: u64,
 }
 
-impl Lines {
+impl Queues {
     /// Joins at the back. If others are there, `is_in_time` may refuse, given the costs of all but
     /// the first, which the limiters know of.
     pub(super) fn join(
         self: &Arc<Self>,
-        (key, costs): (LineKey, PerLimit<u64>),
+        (key, costs): (QueueKey, PerLimit<u64>),
         (now, waker): (u64, &Waker),
         is_in_time: impl FnOnce(&[u128]) -> Result<(), Decision>,
-    ) -> Result<Place, Decision> {
-        let mut lines = unpoisoned(self.0.lock());
-        let line = lines.entry(key).or_default();
-        if let Some(first) = line.first() {
+    ) -> Result<QueueEntry, Decision> {
+        let mut queues = unpoisoned(self.0.lock());
+        let queue = queues.entry(key.clone()).or_default();
+        if let Some(first) = queue.first() {
             // Under the lock, so that no request is counted both here and by a limiter.
-            is_in_time(&line.costs_without(first))?;
+            is_in_time(&queue.costs_without(first))?;
         }
         let ticket = new_ticket();
-        line.insert(ticket, &costs, waker);
-        Ok(Place { lines: self.clone(), key, ticket, costs, since: now, next_ask: now })
+        queue.insert(ticket, &costs, waker);
+        Ok(QueueEntry { queues: self.clone(), key, ticket, costs, since: now, next_probe: now })
     }
 }
 
-impl Place {
+impl QueueEntry {
     /// `deadline` needs no alarm of its own: those ahead leave by theirs, which are earlier, or are
     /// found out then.
-    pub(super) fn look(&mut self, now: u64, deadline: Option<u64>, waker: &Waker) -> Standing {
+    pub(super) fn position(&mut self, now: u64, deadline: Option<u64>, waker: &Waker) -> Position {
         let mut wakeups = Wakeups::default();
         let _replaced;
-        let mut lines = unpoisoned(self.lines.0.lock());
-        let line = lines.entry(self.key).or_default();
-        let Some(member) = line.members.get_mut(&self.ticket) else {
+        let mut queues = unpoisoned(self.queues.0.lock());
+        let queue = queues.entry(self.key.clone()).or_default();
+        let Some(member) = queue.members.get_mut(&self.ticket) else {
             // Others may have gone meanwhile, so even a first starts afresh.
-            line.insert(self.ticket, &self.costs, waker);
-            line.asked = None;
+            queue.insert(self.ticket, &self.costs, waker);
+            queue.probed_at = None;
             wakeups.0.push(waker.clone());
-            return Standing::Behind(u64::MAX);
+            return Position::Behind(u64::MAX);
         };
         _replaced = std::mem::replace(&mut member.waker, waker.clone());
-        if line.is_first(self.ticket) {
-            line.asked = None;
-            return Standing::First;
+        if queue.is_first(self.ticket) {
+            queue.probed_at = None;
+            return Position::First;
         }
-        if line.asked.is_some_and(|asked| now >= asked + TIME_TO_ANSWER) {
-            let members = lines.remove(&self.key).unwrap_or_default().members;
+        if queue.probed_at.is_some_and(|probed_at| now >= probed_at + PROBE_TIMEOUT) {
+            let members = queues.remove(&self.key).unwrap_or_default().members;
             wakeups.0.extend(members.into_values().map(|member| member.waker));
-            return Standing::Behind(u64::MAX);
+            return Position::Behind(u64::MAX);
         }
-        if now >= self.next_ask {
-            if line.asked.is_none() {
-                line.asked = Some(now);
-                wakeups.0.extend(line.first().map(|first| first.waker.clone()));
+        if now >= self.next_probe {
+            if queue.probed_at.is_none() {
+                queue.probed_at = Some(now);
+                wakeups.0.extend(queue.first().map(|first| first.waker.clone()));
             }
-            let next = now + (now - self.since).max(2 * TIME_TO_ANSWER);
-            self.next_ask = deadline.filter(|end| *end > now).map_or(next, |end| end.min(next));
+            let next = now + (now - self.since).max(2 * PROBE_TIMEOUT);
+            self.next_probe = deadline.filter(|end| *end > now).map_or(next, |end| end.min(next));
         }
-        let answer_due = line.asked.map_or(u64::MAX, |asked| asked + TIME_TO_ANSWER);
-        Standing::Behind(self.next_ask.min(answer_due))
+        let answer_due = queue.probed_at.map_or(u64::MAX, |probed_at| probed_at + PROBE_TIMEOUT);
+        Position::Behind(self.next_probe.min(answer_due))
     }
 }
 
-impl Drop for Place {
+impl Drop for QueueEntry {
     fn drop(&mut self) {
         let mut wakeups = Wakeups::default();
         let _member;
-        let mut lines = unpoisoned(self.lines.0.lock());
-        let Some(line) = lines.get_mut(&self.key) else { return };
-        let was_first = line.is_first(self.ticket);
-        _member = line.remove(self.ticket);
-        match line.first() {
-            None => _ = lines.remove(&self.key),
+        let mut queues = unpoisoned(self.queues.0.lock());
+        let Some(queue) = queues.get_mut(&self.key) else { return };
+        let was_first = queue.is_first(self.ticket);
+        _member = queue.remove(self.ticket);
+        match queue.first() {
+            None => _ = queues.remove(&self.key),
             Some(next) if was_first => {
                 wakeups.0.push(next.waker.clone());
-                line.asked = None;
+                queue.probed_at = None;
             }
             Some(_) => {}
         }
