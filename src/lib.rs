@@ -25,8 +25,8 @@
 //! | count by calendar months or local days | [`Policy`] | `calendar` |
 //! | keep usage across a restart | `Saveable` | `save` |
 //! | pace bytes, streams and sinks | [`pace`] | `tokio` or `futures` if async |
-//! | call an API that has limits | `client::ThrottleLayer` | `client` |
-//! | protect an HTTP or gRPC server | `http::RateLimitLayer` | `axum`, `tonic` or `tower`; `metrics` |
+//! | call an API that has limits | `client::ThrottleLayer` | `reqwest` or `client` |
+//! | protect an HTTP or gRPC server | `http::RateLimitLayer` | `axum`, `actix-web`, `tonic` or `tower`; `metrics` |
 //! | share a limit among instances | [`fleet`] | `redis` or `redis-tls` for a server |
 //!
 //! No feature is on by default. The manual is the package's `README.md` and `docs/`.

@@ -1,6 +1,6 @@
 //! What reaches a `metrics` recorder, read back as Prometheus text.
 
-use dripgate::{Limiter, ManualClock};
+use dripgate::{Limiter, ManualClock, TieredLimiter};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
 fn scrape(recorder: &PrometheusRecorder, publish: impl FnOnce()) -> String {
@@ -59,6 +59,35 @@ fn limiters_without_a_name_keep_their_own_series() {
     assert_eq!(keys([&second, &rebuilt]), [3, 2]);
 }
 
+#[test]
+fn counters_go_on_when_a_limiter_is_built_again_under_its_name() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let (mut plain_total, mut tiered_total) = (0, 0);
+    // Fewer than the last one's, and then more.
+    for keys in [5_000, 1_000, 9_000] {
+        let plain = limiter::<u32>("ip", "1/h");
+        let tiers =
+            toml::from_str("default = 'free'\ntiers.free = { policy = '1/h', max_keys = 99 }");
+        let tiered = TieredLimiter::<str>::builder(tiers.unwrap()).name("api").build().unwrap();
+        for key in 0..keys {
+            assert!(plain.check(&key).is_allowed() && tiered.check(&key.to_string()).is_allowed());
+        }
+        plain_total += plain.stats().early_evictions;
+        tiered_total += tiered.stats()[0].1.early_evictions;
+        for (plain, tiered) in [(plain.clone(), tiered.clone()), (plain, tiered)] {
+            let text = scrape(&recorder, || {
+                plain.publish_metrics();
+                tiered.publish_metrics();
+            });
+            let evictions =
+                |labels| value(&text, &format!("dripgate_early_evictions_total{labels}"));
+            assert_eq!(evictions(r#"{limiter="ip"}"#), plain_total);
+            assert_eq!(evictions(r#"{limiter="api",tier="free"}"#), tiered_total);
+        }
+    }
+    assert!(plain_total.min(tiered_total) > 10_000);
+}
+
 mod layer {
     use std::convert::Infallible;
     use std::net::SocketAddr;
@@ -72,7 +101,9 @@ mod layer {
     /// A request is decided, and counted, when it is called.
     fn send(layer: &RateLimitLayer, peer: Option<SocketAddr>) {
         let mut request = Request::new(());
-        peer.map(|peer| request.extensions_mut().insert(peer));
+        if let Some(peer) = peer {
+            request.extensions_mut().insert(peer);
+        }
         let inner = service_fn(async |_| Ok::<_, Infallible>(Response::new(())));
         drop(layer.layer(inner).call(request));
     }
@@ -162,9 +193,11 @@ mod layer {
             ("10.0.0.1", "/", Some("192.0.2.1, unix:")),
             ("172.16.0.1", "/", Some("192.0.2.1")),
         ] {
-            let request = Request::get(path).extension(SocketAddr::new(peer.parse().unwrap(), 1));
-            let request =
-                header.into_iter().fold(request, |it, line| it.header("x-forwarded-for", line));
+            let mut request =
+                Request::get(path).extension(SocketAddr::new(peer.parse().unwrap(), 1));
+            if let Some(line) = header {
+                request = request.header("x-forwarded-for", line);
+            }
             let inner = service_fn(async |_| Ok::<_, Infallible>(Response::new(())));
             drop(layer.layer(inner).call(request.body(()).unwrap()));
         }
@@ -178,20 +211,35 @@ mod layer {
 
     #[test]
     fn an_in_flight_rule_counts_its_own_refusals_and_keys() {
-        let seats =
-            dripgate::InFlight::<dripgate::AddressKey>::builder(1).max_keys(9).name("seats");
-        let seats = seats.build().unwrap();
-        let layer = RateLimitLayer::new(limiter("rate", "9/h")).and(seats.clone());
+        let permits =
+            dripgate::InFlight::<dripgate::AddressKey>::builder(1).max_keys(9).name("permits");
+        let permits = permits.build().unwrap();
+        let layer = RateLimitLayer::new(limiter("rate", "9/h")).and(permits.clone());
         send(&layer, peer());
-        let _held = seats.try_enter(&peer().unwrap().into()).unwrap();
+        let _held = permits.try_enter(&peer().unwrap().into()).unwrap();
         send(&layer, peer());
         let text = scrape(&PrometheusBuilder::new().build_recorder(), || layer.publish_metrics());
-        for (name, refused) in [("rate", 0), ("seats", 1)] {
+        for (name, refused) in [("rate", 0), ("permits", 1)] {
             let labels = format!(r#"limiter="{name}",dry_run="false""#);
             assert_eq!(requests(&text, &labels), 1);
             assert_eq!(requests(&text, &format!(r#"{labels},reason="limited""#)), refused);
         }
-        assert_eq!(value(&text, r#"dripgate_table_keys{limiter="seats"}"#), 1);
+        assert_eq!(value(&text, r#"dripgate_table_keys{limiter="permits"}"#), 1);
+    }
+
+    #[test]
+    fn a_rule_in_a_dry_run_is_counted_as_one() {
+        let layer = RateLimitLayer::new(Rule::by_address(limiter("tried", "1/h")).dry_run(true))
+            .and(Rule::by_address(limiter("real", "3/h")));
+        (0..5).for_each(|_| send(&layer, peer()));
+        let text = scrape(&PrometheusBuilder::new().build_recorder(), || layer.publish_metrics());
+        for (labels, admitted, refused) in [
+            (r#"limiter="real",dry_run="false""#, 3, 2),
+            (r#"limiter="tried",dry_run="true""#, 1, 2),
+        ] {
+            assert_eq!(requests(&text, labels), admitted);
+            assert_eq!(requests(&text, &format!(r#"{labels},reason="limited""#)), refused);
+        }
     }
 
     #[test]

@@ -16,7 +16,8 @@ type OfRefusal<T> = dyn Fn(&RequestHead<'_>, &Refusal<'_>) -> T + Send + Sync;
 
 #[derive(Clone, Default)]
 pub(super) struct LayerConfig {
-    pub rules: Vec<Rule>,
+    /// Enforced or not, in the order in which they were added.
+    pub all_rules: Vec<Rule>,
     pub addressing: Addressing,
     pub dialect: Dialect,
     pub is_dry_run: bool,
@@ -26,4 +27,6 @@ pub(super) struct LayerConfig {
     pub on_refusal: Option<Arc<OfRefusal<()>>>,
     pub respond: Option<Arc<OfRefusal<Response<Bytes>>>>,
     pub settle: Option<Arc<Settle>>,
+    #[cfg(feature = "actix-web")]
+    pub actix_extensions: Vec<super::actix::CopyExtension>,
 }

@@ -9,10 +9,9 @@ use http::{Extensions, HeaderMap, Response, StatusCode};
 use tower_layer::Layer;
 
 use super::config::LayerConfig;
+use super::decide::rule_set::RuleSet;
 use super::decide::settling::Settle;
-use super::response::names::unused_name;
-use super::response::refusal::grpc_content_type;
-use super::{Dialect, RateLimit, Refusal, RequestHead, Rule, TrustedProxies};
+use super::{Dialect, IntoRule, RateLimit, Refusal, RequestHead, Rule, TrustedProxies};
 
 /// Limits the requests to a service. Clones share their limiters.
 ///
@@ -33,27 +32,27 @@ use super::{Dialect, RateLimit, Refusal, RequestHead, Rule, TrustedProxies};
 ///
 /// The peer's address comes from axum's `ConnectInfo<SocketAddr>` under the `axum` feature, tonic's
 /// `TcpConnectInfo` under the `tonic` feature, or a `SocketAddr` in the request's extensions.
+///
+/// With the `actix-web` feature, the layer is also middleware for actix-web's `wrap`.
 #[derive(Clone)]
 #[must_use = "a layer does nothing until it wraps a service"]
 pub struct RateLimitLayer {
-    config: Arc<LayerConfig>,
+    pub(super) rules: Arc<RuleSet>,
 }
 
 impl RateLimitLayer {
     /// Limits by one [`Rule`]. Given a limiter, that is by the client's address.
-    pub fn new(rule: impl Into<Rule>) -> Self {
-        Self { config: Arc::default() }.and(rule)
+    pub fn new(rule: impl IntoRule) -> Self {
+        Self { rules: RuleSet::first_of(LayerConfig::default()) }.and(rule)
     }
 
     /// Adds a limit. A request is charged to all of them or to none. Give each limiter a name of
     /// its own, by which headers and metrics tell them apart. A name that the layer already has
     /// gets a number in headers and refusals, as in `default-2`.
-    pub fn and(self, rule: impl Into<Rule>) -> Self {
-        let mut rule = rule.into();
-        rule.count_apart();
-        let taken: Vec<_> = self.config.rules.iter().map(Rule::name).collect();
-        rule.alias = unused_name(rule.limiter.name(), &taken).map(Box::from);
-        self.with(|config| config.rules.push(rule))
+    pub fn and(self, rule: impl IntoRule) -> Self {
+        let mut rule = rule.into_rule();
+        rule.reset_counters();
+        self.with(|config| config.all_rules.push(rule))
     }
 
     /// What a request costs; 1 by default. Cost 0 always passes a rule that goes by it.
@@ -125,11 +124,12 @@ impl RateLimitLayer {
         self.with(|config| config.on_refusal = Some(Arc::new(report)))
     }
 
-    /// Decides, charges and reports as usual, but refuses and delays nothing.
+    /// Makes every rule a [dry run](Rule::dry_run): the layer decides, charges and reports as
+    /// usual, but it refuses nothing, holds nothing for its turn and adds no headers.
     pub fn dry_run(self, is_dry_run: bool) -> Self {
         self.with(|config| {
             config.is_dry_run = is_dry_run;
-            config.rules.iter_mut().for_each(Rule::count_apart);
+            config.all_rules.iter_mut().for_each(Rule::reset_counters);
         })
     }
 
@@ -140,18 +140,20 @@ impl RateLimitLayer {
     }
 
     /// [Settles](super::RequestReceipt::settle) each request at the cost that `actual` reads from
-    /// its response. The charge stands on `None`, and when no response comes.
+    /// its response.
+    ///
+    /// On `None`, an error response costs nothing: a 4xx, a 5xx, or a gRPC error in the headers.
+    /// Any other response keeps its charge, and so does a request that gets no response. Add a rule
+    /// with a [fixed cost](Rule::fixed_cost), which is never settled, to limit a flood of errors.
     pub fn settle_by_response(
         self,
         actual: impl Fn(StatusCode, &HeaderMap) -> Option<u64> + Send + Sync + 'static,
     ) -> Self {
-        self.with(|config| {
-            config.settle = Some(Arc::new(Settle { blocks_when_spent: false, actual }))
-        })
+        self.with(|config| config.settle = Some(Settle::by_response(actual)))
     }
 
-    /// Settles a request at no cost unless `counts` holds for its status. This is a form of
-    /// [`settle_by_response`](Self::settle_by_response), and replaces it. A gRPC call always
+    /// Settles a request at no cost unless `counts` holds for its status. This replaces
+    /// [`settle_by_response`](Self::settle_by_response). A gRPC call always
     /// counts, since its HTTP status is 200 even when it fails.
     ///
     /// A request is charged while it runs, so parallel guesses cannot exceed the limit. If the
@@ -166,19 +168,14 @@ impl RateLimitLayer {
     ///     .when_full(WhenFull::Refuse)
     ///     .block_when_limited(Duration::from_secs(15 * 60))
     ///     .build()?;
-    /// // A redirect after a good login is no failure.
+    /// // Neither a redirect after a good login nor the backend's 503 is a wrong guess.
     /// let login = RateLimitLayer::new(failures)
     ///     .and(InFlight::<AddressKey>::new(1))
-    ///     .count_only(|status| status.is_client_error() || status.is_server_error());
+    ///     .count_only(|status| status.is_client_error());
     /// # Ok::<(), dripgate::Error>(())
     /// ```
     pub fn count_only(self, counts: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
-        let actual = move |status, headers: &HeaderMap| {
-            (!counts(status) && grpc_content_type(headers).is_none()).then_some(0)
-        };
-        self.with(|config| {
-            config.settle = Some(Arc::new(Settle { blocks_when_spent: true, actual }))
-        })
+        self.with(|config| config.settle = Some(Settle::count_only(counts)))
     }
 
     /// Hands the counts of admitted and refused requests, and each limiter's
@@ -186,15 +183,18 @@ impl RateLimitLayer {
     /// each scrape or on a timer: a request only counts in its own thread's memory.
     #[cfg(feature = "metrics")]
     pub fn publish_metrics(&self) {
-        let LayerConfig { rules, addressing, is_dry_run, .. } = &*self.config;
-        for (position, rule) in rules.iter().enumerate() {
-            rule.publish_metrics(*is_dry_run, position == 0 && addressing.proxies.is_some());
+        let mut counts_headers = self.rules.config.addressing.proxies.is_some();
+        for set in std::iter::once(&self.rules).chain(&self.rules.next) {
+            for rule in &set.rules {
+                rule.publish_metrics(set.is_dry_run, std::mem::take(&mut counts_headers));
+            }
         }
     }
 
-    fn with(mut self, change: impl FnOnce(&mut LayerConfig)) -> Self {
-        change(Arc::make_mut(&mut self.config));
-        self
+    pub(super) fn with(self, change: impl FnOnce(&mut LayerConfig)) -> Self {
+        let mut config = self.rules.config.clone();
+        change(&mut config);
+        Self { rules: RuleSet::first_of(config) }
     }
 }
 
@@ -202,17 +202,18 @@ impl<S> Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit::new(inner, self.config.clone())
+        RateLimit { inner, rules: self.rules.clone() }
     }
 }
 
 impl fmt::Debug for RateLimitLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let config = &self.rules.config;
         f.debug_struct("RateLimitLayer")
-            .field("rules", &self.config.rules)
-            .field("proxies", &self.config.addressing.proxies)
-            .field("headers", &self.config.dialect)
-            .field("dry_run", &self.config.is_dry_run)
+            .field("rules", &config.all_rules)
+            .field("proxies", &config.addressing.proxies)
+            .field("headers", &config.dialect)
+            .field("dry_run", &config.is_dry_run)
             .finish_non_exhaustive()
     }
 }

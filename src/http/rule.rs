@@ -39,8 +39,8 @@ type ChooseTier = dyn for<'a> Fn(&RequestHead<'a>) -> Option<&'a str> + Send + S
 /// A limiter keyed by [`AddressKey`] converts into a rule by the client's address, and a
 /// [`DirectLimiter`] or an `InFlight<()>` into one for all requests together.
 ///
-/// Under an [`InFlight`] limit, a request holds one seat from its arrival until its response's body
-/// ends or its client leaves.
+/// Under an [`InFlight`] limit, a request holds one permit from its arrival until its response's
+/// body ends or its client leaves.
 ///
 /// ```
 /// use dripgate::http::{RateLimitLayer, Rule, WhenNoKey};
@@ -70,10 +70,11 @@ pub struct Rule {
     pub(super) alias: Option<Box<str>>,
     pub(super) when_no_key: WhenNoKey,
     pub(super) listed_keys_only: bool,
+    pub(super) is_dry_run: bool,
     choose_tier: Option<Arc<ChooseTier>>,
     pub(super) fixed_cost: Option<u64>,
     #[cfg(feature = "metrics")]
-    pub(super) tally: Arc<crate::metrics::Tally>,
+    pub(super) counters: Arc<crate::metrics::RequestCounters>,
 }
 
 impl Rule {
@@ -133,15 +134,24 @@ impl Rule {
     }
 
     /// Charges `cost` whatever the request's cost, and is left out when that is settled: requests
-    /// per minute beside tokens per minute. Under an [`InFlight`] limit, it takes that many seats.
+    /// per minute beside tokens per minute. An [`InFlight`] rule takes that many permits.
     pub fn fixed_cost(self, cost: u64) -> Self {
         Self { fixed_cost: Some(cost), ..self }
     }
 
-    /// Under an [`InFlight`] limit, takes as many seats as the request
+    /// Under an [`InFlight`] limit, takes as many permits as the request
     /// [costs](super::RateLimitLayer::cost). Settling does not change them.
     pub fn weighted(self) -> Self {
         Self { fixed_cost: None, ..self }
+    }
+
+    /// Tries this rule without enforcing it. It is charged, settled and reported as usual, but it
+    /// refuses nothing, holds nothing for its turn, and appears in no response.
+    ///
+    /// It sees only the requests that the layer's enforced rules have admitted, and changes nothing
+    /// about them. Give it a limiter of its own, since it does charge that.
+    pub fn dry_run(self, is_dry_run: bool) -> Self {
+        Self { is_dry_run, ..self }
     }
 
     fn keyed<K: ?Sized + 'static, L: KeyedLimiter<K>>(
@@ -158,10 +168,11 @@ impl Rule {
             alias: None,
             when_no_key: WhenNoKey::default(),
             listed_keys_only: false,
+            is_dry_run: false,
             choose_tier: None,
             fixed_cost: None,
             #[cfg(feature = "metrics")]
-            tally: Arc::default(),
+            counters: Arc::default(),
         }
     }
 
@@ -180,15 +191,36 @@ impl Rule {
     }
 
     /// Stops sharing counts with clones, which may be published under other labels.
-    pub(super) fn count_apart(&mut self) {
+    pub(super) fn reset_counters(&mut self) {
         #[cfg(feature = "metrics")]
-        drop(std::mem::take(&mut self.tally));
+        drop(std::mem::take(&mut self.counters));
     }
 
     #[cfg(feature = "metrics")]
     pub(super) fn publish_metrics(&self, is_dry_run: bool, counts_headers: bool) {
-        self.tally.publish(&self.limiter.metrics_label(), is_dry_run, counts_headers);
+        self.counters.publish(&self.limiter.metrics_label(), is_dry_run, counts_headers);
         self.limiter.publish_metrics();
+    }
+}
+
+/// A [`Rule`], or a limiter by address or for all requests. This is `Into<Rule>`, with a compile
+/// error that says what to do about any other limiter.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a rule: the layer does not know where a request has its key",
+    label = "wrap this in `Rule::by_header` or `Rule::by_key`",
+    note = "for a key in a header, write `Rule::by_header(limiter, HeaderName::from_static(\"x-api-key\"))`",
+    note = "for any other key, write `Rule::by_key(limiter, |request| ...)`",
+    note = "to limit each client address, give the limiter the key type `AddressKey`"
+)]
+pub trait IntoRule {
+    /// The rule.
+    fn into_rule(self) -> Rule;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Into<Rule>> IntoRule for T {
+    fn into_rule(self) -> Rule {
+        self.into()
     }
 }
 
@@ -227,6 +259,7 @@ impl fmt::Debug for Rule {
         f.debug_struct("Rule")
             .field("limiter", &self.limiter.name())
             .field("when_no_key", &self.when_no_key)
+            .field("dry_run", &self.is_dry_run)
             .finish_non_exhaustive()
     }
 }

@@ -10,23 +10,18 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::config::LayerConfig;
+use super::decide::extras::Extras;
 use super::decide::pending::PendingRequest;
-use super::decide::request::{Disposition, Extras};
+use super::decide::request::Disposition;
+use super::decide::rule_set::RuleSet;
 use super::response::headers::RateLimitHeaders;
 use super::{RequestHead, ResponseBody};
 
 /// A service behind a [`RateLimitLayer`](super::RateLimitLayer).
 #[derive(Clone)]
 pub struct RateLimit<S> {
-    inner: S,
-    config: Arc<LayerConfig>,
-}
-
-impl<S> RateLimit<S> {
-    pub(super) fn new(inner: S, config: Arc<LayerConfig>) -> Self {
-        Self { inner, config }
-    }
+    pub(super) inner: S,
+    pub(super) rules: Arc<RuleSet>,
 }
 
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
@@ -45,8 +40,8 @@ where
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut fields = RateLimitHeaders::None;
-        let mut head = RequestHead::new(&request, &self.config.addressing);
-        match self.config.decide(&mut head, &mut fields) {
+        let mut head = RequestHead::new(&request, &self.rules.config.addressing);
+        match self.rules.decide(&mut head, &mut fields) {
             Disposition::Pass(None) => {
                 ResponseFuture { called: Some(self.inner.call(request)), fields, rest: None }
             }
@@ -73,39 +68,33 @@ impl<S: Clone> RateLimit<S> {
         let (called, rest) = match disposition {
             Disposition::Pass(extras) => call(&mut self.inner, request, extras),
             Disposition::Refuse(response) => (None, Some(Rest::Refuse(response))),
-            Disposition::Hold(pending) => {
-                let (inner, waiting) = (self.inner.clone(), Box::pin(pending.wait()));
-                let held = Held { inner, request, waiting, waited: None };
-                (None, Some(Rest::Hold(Box::new(held))))
-            }
+            Disposition::Hold(pending) => hold(self.inner.clone(), request, pending),
         };
         ResponseFuture { called, fields, rest }
     }
 }
 
+/// The inner service's future, if it has been called, and what else is left to do.
+type Progress<S, B> = (Option<<S as Service<Request<B>>>::Future>, Option<Rest<S, B>>);
+
 fn call<S: Service<Request<B>>, B>(
     inner: &mut S,
     mut request: Request<B>,
     mut extras: Option<Box<Extras>>,
-) -> (Option<S::Future>, Option<Rest<S, B>>) {
-    if let Some(admission) = extras.as_mut().and_then(|extras| extras.admission.take()) {
-        request.extensions_mut().insert(admission);
+) -> Progress<S, B> {
+    if let Some(extras) = &mut extras {
+        extras.share_admission(request.extensions_mut());
     }
     (Some(inner.call(request)), extras.map(Rest::Finish))
 }
 
-impl Extras {
-    #[inline(never)]
-    fn finish<R>(
-        &mut self,
-        response: &mut Response<ResponseBody<R>>,
-        fields: &mut RateLimitHeaders,
-    ) {
-        if let Some(settling) = self.settling.take() {
-            settling.finish(response.status(), response.headers(), fields);
-        }
-        response.body_mut().hold(self.permits.take());
-    }
+fn hold<S: Service<Request<B>>, B>(
+    inner: S,
+    request: Request<B>,
+    pending: Box<PendingRequest>,
+) -> Progress<S, B> {
+    let held = Held { inner, request, waiting: Box::pin(pending.wait()), waited: None };
+    (None, Some(Rest::Hold(Box::new(held))))
 }
 
 pin_project! {
@@ -114,7 +103,7 @@ pin_project! {
     /// # Cancel safety
     ///
     /// Dropping it while its request waits for a turn refunds every limit, and those behind move up.
-    /// Once the inner service has been called, the charge stands. Seats in flight are freed either way.
+    /// Once the inner service has been called, the charge stands. Permits in flight are freed either way.
     ///
     /// # Panics
     ///
@@ -149,7 +138,7 @@ impl<S: Service<Request<B>>, B> Held<S, B> {
             Some(waited) => waited,
             None => self.waited.insert(ready!(self.waiting.as_mut().poll(context))),
         };
-        if waited.decision.is_allowed() || waited.config.is_dry_run {
+        if waited.decision.is_allowed() || waited.set.is_dry_run {
             return self.inner.poll_ready(context);
         }
         Poll::Ready(Ok(()))
@@ -175,15 +164,14 @@ where
             Some(Rest::Hold(held)) => {
                 let Held { mut inner, request, waited, .. } = *held;
                 let mut waited = waited.expect("the wait is over");
-                match waited.conclude(&request, this.fields) {
-                    Err(response) => response,
-                    Ok(extras) => {
-                        let (called, rest) = call(&mut inner, request, extras);
-                        this.called.set(called);
-                        *this.rest = rest;
-                        return self.poll(context);
-                    }
-                }
+                let (called, rest) = match waited.conclude(&request, this.fields) {
+                    Disposition::Pass(extras) => call(&mut inner, request, extras),
+                    Disposition::Refuse(response) => (None, Some(Rest::Refuse(response))),
+                    Disposition::Hold(pending) => hold(inner, request, pending),
+                };
+                this.called.set(called);
+                *this.rest = rest;
+                return self.poll(context);
             }
             _ => panic!("a finished `ResponseFuture` was polled again"),
         };
@@ -204,14 +192,10 @@ where
         called.poll(context).map_ok(|response| {
             let mut response = response.map(ResponseBody::inner);
             if let Some(Rest::Finish(extras)) = this.rest {
-                extras.finish(&mut response, this.fields);
+                let permits = extras.finish(response.status(), response.headers(), this.fields);
+                response.body_mut().hold(permits);
             }
-            if !matches!(this.fields, RateLimitHeaders::None) {
-                if !response.status().is_success() {
-                    this.fields.defer_to_retry_after_in(response.headers());
-                }
-                this.fields.write(response.headers_mut());
-            }
+            this.fields.add_to_response(response.status(), response.headers_mut());
             response
         })
     }
@@ -226,7 +210,7 @@ impl<S: tonic::server::NamedService> tonic::server::NamedService for RateLimit<S
 impl<S: fmt::Debug> fmt::Debug for RateLimit<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut service = f.debug_struct("RateLimit");
-        service.field("inner", &self.inner).field("rules", &self.config.rules).finish()
+        service.field("inner", &self.inner).field("rules", &self.rules.config.all_rules).finish()
     }
 }
 

@@ -25,16 +25,16 @@ pub(crate) fn label<'a>(name: &'a str, state: &Arc<impl Any + Send + Sync>) -> C
     if name != UNNAMED {
         return name.into();
     }
-    let recorder = metrics::with_recorder(|recorder| std::ptr::from_ref(recorder).addr());
+    let recorder = super::current_recorder();
     let own = Holder { recorder, limiter: name.as_ptr().addr(), state: Arc::downgrade(state) as _ };
     let mut holders = unpoisoned(HOLDERS.lock());
     let mut peers: Vec<_> = holders.iter_mut().filter(|it| it.recorder == recorder).collect();
-    let place = peers.iter().position(|it| it.limiter == own.limiter);
-    let place = place.or_else(|| peers.iter().position(|it| it.state.strong_count() == 0));
-    let place = place.unwrap_or(peers.len());
-    match peers.get_mut(place) {
+    let position = peers.iter().position(|it| it.limiter == own.limiter);
+    let position = position.or_else(|| peers.iter().position(|it| it.state.strong_count() == 0));
+    let position = position.unwrap_or(peers.len());
+    match peers.get_mut(position) {
         Some(holder) => **holder = own,
         None => holders.push(own),
     }
-    if place == 0 { name.into() } else { format!("{name}-{}", place + 1).into() }
+    if position == 0 { name.into() } else { format!("{name}-{}", position + 1).into() }
 }

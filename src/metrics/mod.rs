@@ -3,16 +3,20 @@
 
 mod label;
 #[cfg(feature = "tower")]
-mod tally;
+mod requests;
+mod totals;
 
+use std::any::Any;
+#[cfg(feature = "tower")]
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use metrics::{Label, Unit, counter, describe_counter, describe_gauge, gauge};
 
 use crate::{InFlight, Limiter, Stats};
 pub(crate) use label::label;
 #[cfg(feature = "tower")]
-pub(crate) use tally::{Event, Tally};
+pub(crate) use requests::{Event, RequestCounters};
 
 impl<K: ?Sized> Limiter<K> {
     /// Hands the [`stats`](Self::stats) to the `metrics` recorder, labelled `limiter` with this
@@ -29,9 +33,10 @@ impl<K: ?Sized> Limiter<K> {
     /// | `dripgate_early_evictions_total` | counter |
     /// | `dripgate_table_full_total` | counter |
     pub fn publish_metrics(&self) {
-        publish(&self.stats(), &[Label::new("limiter", self.metrics_label().into_owned())]);
+        publish(self.name(), &self.engine, || vec![(None, self.stats())]);
     }
 
+    #[cfg(feature = "tower")]
     pub(crate) fn metrics_label(&self) -> Cow<'_, str> {
         label(self.name(), &self.engine)
     }
@@ -40,9 +45,10 @@ impl<K: ?Sized> Limiter<K> {
 impl<K: ?Sized> InFlight<K> {
     /// As [`Limiter::publish_metrics`]. `dripgate_table_keys` counts the keys with calls in flight.
     pub fn publish_metrics(&self) {
-        publish(&self.stats(), &[Label::new("limiter", self.metrics_label().into_owned())]);
+        publish(self.name(), &self.gate, || vec![(None, self.stats())]);
     }
 
+    #[cfg(feature = "tower")]
     pub(crate) fn metrics_label(&self) -> Cow<'_, str> {
         label(self.name(), &self.gate)
     }
@@ -55,26 +61,36 @@ where
 {
     /// [`Limiter::publish_metrics`] for each tier, with a `tier` label as well.
     pub fn publish_metrics(&self) {
-        let limiter = Label::new("limiter", self.metrics_label().into_owned());
-        for (tier, stats) in self.stats() {
-            publish(&stats, &[limiter.clone(), Label::new("tier", tier)]);
-        }
+        let tiers = || self.stats().into_iter().map(|(tier, stats)| (Some(tier), stats)).collect();
+        publish(self.name(), &self.state.environment, tiers);
     }
 
     #[cfg(feature = "tower")]
     pub(crate) fn metrics_label(&self) -> Cow<'_, str> {
-        self.route_foreign(None, (), |default_tier, _| label(self.name(), default_tier))
-    }
-
-    /// Its state is out of reach here, so it keeps its number for good.
-    #[cfg(not(feature = "tower"))]
-    fn metrics_label(&self) -> Cow<'_, str> {
-        static LASTING: std::sync::OnceLock<std::sync::Arc<()>> = std::sync::OnceLock::new();
-        label(self.name(), LASTING.get_or_init(Default::default))
+        label(self.name(), &self.state.environment)
     }
 }
 
-fn publish(stats: &Stats, labels: &[Label]) {
+/// The recorder's address, which serves as its identity.
+fn current_recorder() -> usize {
+    metrics::with_recorder(|recorder| std::ptr::from_ref(recorder).addr())
+}
+
+/// `identity` is any part of the limiter that its clones share and that lasts as long as they do.
+fn publish(
+    name: &str,
+    identity: &Arc<impl Any + Send + Sync>,
+    read: impl FnOnce() -> Vec<(totals::Tier, Stats)>,
+) {
+    let limiter = Label::new("limiter", label(name, identity).into_owned());
+    for (tier, stats, previous) in totals::with_previous(identity, read) {
+        let mut labels = vec![limiter.clone()];
+        labels.extend(tier.map(|tier| Label::new("tier", tier)));
+        publish_table(&stats, &previous, &labels);
+    }
+}
+
+fn publish_table(stats: &Stats, previous: &Stats, labels: &[Label]) {
     for (name, unit, help, value) in [
         ("dripgate_table_keys", Unit::Count, "Keys in debt.", stats.keys_in_debt),
         ("dripgate_table_capacity", Unit::Count, "Keys that the table holds.", stats.capacity),
@@ -84,12 +100,15 @@ fn publish(stats: &Stats, labels: &[Label]) {
         describe_gauge!(name, unit, help);
         gauge!(name, labels.iter()).set(value as f64);
     }
-    for (name, help, total) in [
-        ("dripgate_early_evictions_total", "Debts forgotten for room.", stats.early_evictions),
-        ("dripgate_table_full_total", "Calls refused for lack of room.", stats.table_full_refusals),
-        ("dripgate_blocks_refused_total", "Blocks not set for lack of room.", stats.blocks_refused),
-    ] {
+    let counter = |name: &'static str, help: &'static str, total: fn(&Stats) -> u64| {
         describe_counter!(name, help);
-        counter!(name, labels.iter()).absolute(total);
-    }
+        counter!(name, labels.iter()).increment(totals::increment(total(stats), total(previous)));
+    };
+    counter("dripgate_early_evictions_total", "Debts forgotten for room.", |it| it.early_evictions);
+    counter("dripgate_table_full_total", "Calls refused for lack of room.", |it| {
+        it.table_full_refusals
+    });
+    counter("dripgate_blocks_refused_total", "Blocks not set for lack of room.", |it| {
+        it.blocks_refused
+    });
 }

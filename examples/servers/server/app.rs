@@ -53,14 +53,17 @@ pub fn app(file: PathBuf, prometheus: PrometheusHandle) -> Result<App, Box<dyn E
         .with_admission();
     let logins = RateLimitLayer::new(failures)
         .and(InFlight::<AddressKey>::builder(1).name("attempts").build()?)
-        .count_only(|status| status.is_client_error() || status.is_server_error());
+        .count_only(|status| status.is_client_error());
 
     // The ten most refused clients, in fixed memory.
     let refused = Arc::new(Mutex::new(TopK::<String>::new(10, 1024, 4, 0.9)));
     let layers = [RateLimitLayer::new(by_api_key), logins, billed].map(|layer| {
         let refused = refused.clone();
         layer.on_refusal(move |_, refusal| {
-            refusal.key_text().inspect(|key| refused.lock().unwrap().add(key, 1));
+            // An API key comes shortened, so the list gives none away.
+            if let Some(key) = refusal.key_text() {
+                refused.lock().unwrap().add(&key, 1);
+            }
         })
     });
     let [api, logins, billed] = layers.clone();
@@ -80,7 +83,7 @@ pub fn app(file: PathBuf, prometheus: PrometheusHandle) -> Result<App, Box<dyn E
             .unwrap()
             .list()
             .iter()
-            .map(|it| format!("{} {:?}\n", it.count, it.item))
+            .map(|it| format!("{} {}\n", it.count, it.item))
             .collect()
     };
     let admin = Router::new()

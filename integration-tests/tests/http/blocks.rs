@@ -12,9 +12,14 @@ use tower::{Layer, Service, service_fn};
 
 use crate::support::*;
 
+on_each_framework! {
+    a_timed_block_says_when_it_ends,
+    the_refusal_that_starts_a_block_names_its_end,
+    a_refusal_hook_can_change_the_tiers_of_the_limiter_that_refused,
+}
+
 const MINUTE: Duration = Duration::from_secs(60);
 
-#[tokio::test]
 async fn a_timed_block_says_when_it_ends() {
     for (policy, quota, burst) in [
         ("9/s", "q=9;w=1", "9"),
@@ -50,7 +55,6 @@ async fn a_timed_block_says_when_it_ends() {
     }
 }
 
-#[tokio::test]
 async fn the_refusal_that_starts_a_block_names_its_end() {
     let limiter = Limiter::builder("1/s".parse().unwrap()).clock(ManualClock::new());
     let layer = RateLimitLayer::new(limiter.block_when_limited(MINUTE).build().unwrap());
@@ -66,21 +70,31 @@ async fn the_refusal_that_starts_a_block_names_its_end() {
 }
 
 /// As in `docs/http.md`.
-fn lockout(clock: &ManualClock) -> RateLimitLayer {
+pub fn lockout(clock: &ManualClock) -> RateLimitLayer {
     let failures = Limiter::builder("sliding-log 5/15min".parse().unwrap())
         .when_full(WhenFull::Refuse)
         .block_when_limited(MINUTE * 15)
         .name("login")
         .clock(clock.clone());
     RateLimitLayer::new(failures.build().unwrap())
-        .and(crate::in_flight::seats::<AddressKey>(1))
-        .count_only(|status| status.is_client_error() || status.is_server_error())
+        .and(crate::in_flight::permits::<AddressKey>(1))
+        .count_only(|status| status.is_client_error())
 }
 
 fn logins() -> Router {
     Router::new()
         .route("/right", get(async || Redirect::to("/home")))
         .route("/wrong", get(async || StatusCode::UNAUTHORIZED))
+        .route("/down", get(async || StatusCode::SERVICE_UNAVAILABLE))
+}
+
+#[tokio::test]
+async fn a_backend_that_is_down_locks_nobody_out() {
+    let server = Server::of(logins().layer(lockout(&ManualClock::new()))).await;
+    for _ in 0..10 {
+        assert_eq!(server.get("/down").await.status, 503);
+    }
+    assert_eq!(server.get("/right").await.status, 303);
 }
 
 #[tokio::test]
@@ -124,11 +138,11 @@ async fn a_logins_headers_count_only_failures() {
     // With `r=0`, an obedient client would wait before it followed the redirect.
     assert_eq!(
         server.get("/right").await.header("ratelimit").unwrap(),
-        r#""login";r=1;t=300, "seats";r=0"#
+        r#""login";r=1;t=300, "permits";r=0"#
     );
     assert_eq!(
         server.get("/wrong").await.header("ratelimit").unwrap(),
-        r#""login";r=0;t=900, "seats";r=0"#
+        r#""login";r=0;t=900, "permits";r=0"#
     );
 }
 
@@ -171,7 +185,6 @@ async fn good_logins_that_overlap_start_no_lock() {
     assert_eq!(attempt(303).await.unwrap().status(), 303);
 }
 
-#[tokio::test]
 async fn a_refusal_hook_can_change_the_tiers_of_the_limiter_that_refused() {
     let tiers = Tiers::new("free", "1/h".parse::<Policy>().unwrap());
     let limiter = TieredLimiter::<AddressKey>::builder(tiers).clock(ManualClock::new());

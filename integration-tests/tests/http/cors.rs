@@ -9,6 +9,10 @@ use tower_http::cors::{Any, CorsLayer};
 
 use crate::support::*;
 
+on_each_framework! {
+    only_a_preflight_goes_without_a_key,
+}
+
 const ORIGIN: (&str, &[u8]) = ("origin", b"https://app.example");
 
 fn preflight(peer: &str) -> Request<Body> {
@@ -43,7 +47,6 @@ async fn a_preflight_is_limited_by_its_address() {
     }
 }
 
-#[tokio::test]
 async fn only_a_preflight_goes_without_a_key() {
     let layer = by_token(WhenNoKey::Refuse);
     let (mut get, mut options) = (preflight("192.0.2.1"), preflight("192.0.2.1"));

@@ -65,7 +65,8 @@ async fn tiers_login_billing_reload_restart_and_metrics() {
     std::fs::write(&file, limits("3/y")).unwrap();
     assert_eq!(post(admin, "/reload", "").await.status, 200);
     assert_eq!([get("/", "e").await.status, get("/", "f").await.status], [200, 429]);
-    assert_eq!(admin.get("/refused").await.text.lines().next(), Some(r#"5 "127.0.0.1""#));
+    assert_eq!(admin.get("/refused").await.text.lines().next(), Some("5 127.0.0.1"));
+    assert!(!admin.get("/refused").await.text.contains("demo-"));
 
     let (mut saved, next) = (Vec::new(), app::app(file.clone().into(), recorder.handle()).unwrap());
     routers.limiters.save(&mut saved).unwrap();

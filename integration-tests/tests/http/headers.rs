@@ -8,6 +8,19 @@ use dripgate::{AddressKey, DirectLimiter, ManualClock};
 
 use crate::support::*;
 
+on_each_framework! {
+    every_response_lists_every_limit,
+    quota_and_window_are_whole_numbers_of_at_most_15_digits,
+    the_figures_are_those_of_the_limiter,
+    a_change_of_policy_shows_at_once,
+    a_name_stays_text,
+    draft_12_names_the_same_figures_a_and_w,
+    the_x_dialect_describes_the_tightest_limit,
+    without_a_dialect_only_retry_after_is_sent,
+    the_figures_invite_no_more_than_the_policys_rate,
+    a_calendar_window_has_its_true_length_and_end,
+}
+
 type Member = (String, Option<i64>, Option<i64>);
 
 /// Each member's name, and its two parameters of these names.
@@ -37,7 +50,6 @@ fn member(name: &str, first: i64, second: impl Into<Option<i64>>) -> Member {
     (name.to_owned(), Some(first), second.into())
 }
 
-#[tokio::test]
 async fn every_response_lists_every_limit() {
     let clock = ManualClock::new();
     let daily = DirectLimiter::builder("fixed-window 1000/d".parse().unwrap()).name("daily");
@@ -60,7 +72,6 @@ async fn every_response_lists_every_limit() {
     assert_eq!(refused.json()["violated-policies"], serde_json::json!(["burst"]));
 }
 
-#[tokio::test]
 async fn quota_and_window_are_whole_numbers_of_at_most_15_digits() {
     const LARGEST: i64 = 999_999_999_999_999;
     for (policy, quota, window) in [
@@ -81,7 +92,6 @@ async fn quota_and_window_are_whole_numbers_of_at_most_15_digits() {
 }
 
 /// More policies than a thread remembers, and figures that repeat and that do not.
-#[tokio::test]
 async fn the_figures_are_those_of_the_limiter() {
     let (clock, mut random) = (ManualClock::new(), fastrand::Rng::with_seed(5));
     let mut cases = Vec::new();
@@ -109,7 +119,6 @@ async fn the_figures_are_those_of_the_limiter() {
     }
 }
 
-#[tokio::test]
 async fn a_change_of_policy_shows_at_once() {
     let limiter = frozen("10/min");
     let server = Server::behind(RateLimitLayer::new(limiter.clone())).await;
@@ -122,7 +131,6 @@ async fn a_change_of_policy_shows_at_once() {
     assert_eq!(limiter.peek(&AddressKey::new(ip("127.0.0.1"))).remaining(), 98);
 }
 
-#[tokio::test]
 async fn a_name_stays_text() {
     for (name, shown) in [
         (r#"a";q=9, "b\"#, r#"a";q=9, "b\"#),
@@ -140,11 +148,24 @@ async fn a_name_stays_text() {
     }
 }
 
+async fn draft_12_names_the_same_figures_a_and_w() {
+    let [old, new] = [Dialect::Ietf, Dialect::IetfDraft12].map(|dialect| {
+        let alone = RateLimitLayer::new(frozen("4/min")).headers(dialect);
+        [alone.clone().and(frozen::<AddressKey>("fixed-window 9/d")), alone]
+    });
+    for (old, new) in old.iter().zip(&new).cycle().take(6) {
+        let (old, new) = (through(old, anyone()).await, through(new, anyone()).await);
+        assert_eq!(members(&new, "ratelimit", ["a", "w"]), standings(&old));
+        assert_eq!(policies(&new), policies(&old));
+    }
+    let refused = through(&new[0], anyone()).await;
+    assert_eq!(refused.header("ratelimit").unwrap(), r#""default";a=0;w=15, "default-2";a=7"#);
+}
+
 fn x_figures(reply: &Reply) -> [String; 3] {
     ["limit", "remaining", "reset"].map(|it| reply.header(&format!("x-ratelimit-{it}")).unwrap())
 }
 
-#[tokio::test]
 async fn the_x_dialect_describes_the_tightest_limit() {
     let layer = RateLimitLayer::new(frozen("100/h")).and(frozen::<AddressKey>("1/min burst 2"));
     let layer = layer.headers(Dialect::XRateLimit);
@@ -156,12 +177,13 @@ async fn the_x_dialect_describes_the_tightest_limit() {
     assert_eq!(refused.header("ratelimit"), None);
 }
 
-#[tokio::test]
 async fn without_a_dialect_only_retry_after_is_sent() {
     let layer = RateLimitLayer::new(frozen("1/min")).headers(Dialect::None);
     assert!(through(&layer, anyone()).await.headers.is_empty());
     let refused = through(&layer, anyone()).await;
-    assert_eq!(refused.headers.keys().collect::<Vec<_>>(), ["content-type", "retry-after"]);
+    let mut names: Vec<_> = refused.headers.keys().map(|name| name.as_str()).collect();
+    names.sort();
+    assert_eq!(names, ["content-type", "retry-after"]);
 }
 
 #[tokio::test]
@@ -207,7 +229,6 @@ async fn no_t_is_later_than_a_retry_after_from_elsewhere() {
     assert_eq!(standings(&through(&replaced, anyone()).await), [member("default", 0, None)]);
 }
 
-#[tokio::test]
 async fn the_figures_invite_no_more_than_the_policys_rate() {
     for (policy, remaining, window) in [
         ("10000/d", 9_999, 86_392),
@@ -239,7 +260,6 @@ async fn limits_with_one_name_are_told_apart() {
     assert_eq!(names(standings(&reply)), expected);
 }
 
-#[tokio::test]
 async fn a_calendar_window_has_its_true_length_and_end() {
     const HOUR: i64 = 3_600;
     for (window, start, hours) in [

@@ -10,6 +10,24 @@ use tower::{ServiceBuilder, service_fn};
 
 use crate::support::*;
 
+on_each_framework! {
+    ipv6_is_grouped_and_mapped_addresses_are_unmapped,
+    ipv4_clients_behind_a_translator_stay_apart,
+    ipv4_can_be_grouped_and_a_group_listed,
+    respelling_a_header_gains_nothing,
+    a_key_that_is_listed_in_an_unusual_spelling_keeps_its_policy,
+    a_header_is_the_key_that_the_application_knows,
+    an_empty_header_is_no_key,
+    a_malformed_key_header_is_refused_under_every_rule,
+    a_request_without_a_key_follows_the_chosen_rule,
+    a_key_that_spells_an_address_is_not_that_address,
+    inventing_keys_gains_nothing,
+    a_closure_makes_any_key,
+    costs_and_exemptions,
+    a_direct_limiter_needs_no_address,
+    many_limits_are_charged_all_or_nothing,
+}
+
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
 async fn statuses<const N: usize>(
@@ -34,7 +52,6 @@ fn tiered() -> TieredLimiter<str> {
     TieredLimiter::builder(tiers).clock(ManualClock::new()).build().unwrap()
 }
 
-#[tokio::test]
 async fn ipv6_is_grouped_and_mapped_addresses_are_unmapped() {
     let peers = |peers: [&str; 3]| peers.map(|peer| from(peer, &[]));
     let layer = RateLimitLayer::new(frozen("1/h"));
@@ -46,7 +63,6 @@ async fn ipv6_is_grouped_and_mapped_addresses_are_unmapped() {
     assert_eq!(statuses(&wide, peers(ipv6)).await, [200, 429, 429]);
 }
 
-#[tokio::test]
 async fn ipv4_clients_behind_a_translator_stay_apart() {
     let peers = |peers: [&str; 3]| peers.map(|peer| from(peer, &[]));
     for addresses in [
@@ -61,7 +77,6 @@ async fn ipv4_clients_behind_a_translator_stay_apart() {
     assert_eq!("64:ff9b::/64".parse::<AddressKey>().unwrap().to_string(), "64:ff9b::/64");
 }
 
-#[tokio::test]
 async fn ipv4_can_be_grouped_and_a_group_listed() {
     let mut tiers = Tiers::new("free", "1/h".parse::<Policy>().unwrap());
     tiers.assign_policy("203.0.113.0/24".parse::<AddressKey>().unwrap(), Policy::blocked());
@@ -82,7 +97,6 @@ async fn ipv4_can_be_grouped_and_a_group_listed() {
     }
 }
 
-#[tokio::test]
 async fn respelling_a_header_gains_nothing() {
     for (name, usual, respelled, other) in [
         ("authorization", "Bearer k", &["bearer k", "BEARER  k", "Bearer\tk "][..], "Bearer K"),
@@ -106,7 +120,6 @@ async fn respelling_a_header_gains_nothing() {
     }
 }
 
-#[tokio::test]
 async fn a_key_that_is_listed_in_an_unusual_spelling_keeps_its_policy() {
     let mut tiers = Tiers::new("free", "9/h".parse::<Policy>().unwrap());
     tiers.assign_policy("token a", Policy::blocked()).assign_policy("Bearer b", Policy::blocked());
@@ -119,7 +132,6 @@ async fn a_key_that_is_listed_in_an_unusual_spelling_keeps_its_policy() {
     }
 }
 
-#[tokio::test]
 async fn a_header_is_the_key_that_the_application_knows() {
     let limiter = frozen::<str>("1/h");
     let layer = RateLimitLayer::new(Rule::by_header(limiter.clone(), API_KEY));
@@ -128,14 +140,12 @@ async fn a_header_is_the_key_that_the_application_knows() {
     assert_eq!(statuses(&layer, ["a", "é"].map(keyed)).await, [200, 429]);
 }
 
-#[tokio::test]
 async fn an_empty_header_is_no_key() {
     let layer = RateLimitLayer::new(Rule::by_header(frozen("1/h"), API_KEY));
     assert_eq!(statuses(&layer, [anyone(), keyed("")]).await, [200, 429]);
 }
 
 /// The application may still accept such a header, so it must not slip out of its key's limit.
-#[tokio::test]
 async fn a_malformed_key_header_is_refused_under_every_rule() {
     for when_no_key in [WhenNoKey::ByAddress, WhenNoKey::Share, WhenNoKey::Refuse, WhenNoKey::Skip]
     {
@@ -157,7 +167,6 @@ async fn a_malformed_key_header_is_refused_under_every_rule() {
     }
 }
 
-#[tokio::test]
 async fn a_request_without_a_key_follows_the_chosen_rule() {
     for (when_no_key, expected) in [
         (WhenNoKey::ByAddress, [200, 429, 200]),
@@ -174,7 +183,6 @@ async fn a_request_without_a_key_follows_the_chosen_rule() {
     }
 }
 
-#[tokio::test]
 async fn a_key_that_spells_an_address_is_not_that_address() {
     let layer = RateLimitLayer::new(Rule::by_header(frozen("1/h"), API_KEY));
     assert_eq!(statuses(&layer, [keyed("192.0.2.1"), anyone()]).await, [200, 200]);
@@ -183,7 +191,6 @@ async fn a_key_that_spells_an_address_is_not_that_address() {
     assert_eq!(statuses(&layer, [anyone(), anyone()]).await, [200, 429]);
 }
 
-#[tokio::test]
 async fn inventing_keys_gains_nothing() {
     let rule = Rule::by_header(tiered(), API_KEY).listed_keys_only();
     // The short path and the general one charge the same budgets.
@@ -208,7 +215,6 @@ async fn the_application_may_choose_the_tier() {
     assert_eq!(reply.header("ratelimit-policy").unwrap(), r#""paid";q=3;w=3600"#);
 }
 
-#[tokio::test]
 async fn a_closure_makes_any_key() {
     let limiter = frozen::<(AddressKey, usize)>("1/h");
     let rule = Rule::by_key(limiter, |it| Some((it.address_key()?, it.headers().len())));
@@ -220,7 +226,6 @@ async fn a_closure_makes_any_key() {
     assert_eq!(statuses(&RateLimitLayer::new(by_path), requests).await, [200, 429, 200]);
 }
 
-#[tokio::test]
 async fn costs_and_exemptions() {
     let layer = RateLimitLayer::new(frozen("10/h"))
         .cost(|request| request.uri().path()[1..].parse().unwrap())
@@ -236,14 +241,12 @@ async fn costs_and_exemptions() {
     }
 }
 
-#[tokio::test]
 async fn a_direct_limiter_needs_no_address() {
     let global = DirectLimiter::builder("4/h".parse().unwrap()).clock(ManualClock::new());
     let layer = RateLimitLayer::new(Rule::from(global.build().unwrap()).fixed_cost(2));
     assert_eq!(statuses(&layer, [(); 3].map(|()| request("/", &[]))).await, [200, 200, 429]);
 }
 
-#[tokio::test]
 async fn many_limits_are_charged_all_or_nothing() {
     let limiters = ["9/h", "8/h", "7/h", "6/h", "5/h", "1/h"].map(frozen::<AddressKey>);
     let first = RateLimitLayer::new(limiters[0].clone());

@@ -1,8 +1,15 @@
-//! The tower layer, behind real servers on loopback and called in process.
+//! The layer under tower and actix-web, behind real servers on loopback and called in process.
 
+#[macro_use]
+mod frameworks;
+
+mod actix;
+mod adapter;
 mod allocation;
 mod blocks;
+mod compile_errors;
 mod cors;
+mod dry_runs;
 mod example;
 mod grpc;
 mod headers;

@@ -7,6 +7,12 @@ use http::HeaderName;
 
 use crate::support::*;
 
+on_each_framework! {
+    a_hop_over_a_unix_socket_can_be_trusted,
+    an_untrusted_peer_cannot_pick_its_key,
+    a_client_behind_a_trusted_proxy_cannot_pick_its_key,
+}
+
 const PROXY: &str = "10.0.0.1";
 const CLIENT: &str = "203.0.113.7";
 const REAL_IP: ProxyHeader = ProxyHeader::Single(HeaderName::from_static("x-real-ip"));
@@ -107,7 +113,6 @@ fn cloudfront_always_adds_a_port() {
     }
 }
 
-#[tokio::test]
 async fn a_hop_over_a_unix_socket_can_be_trusted() {
     let proxies = TrustedProxies::new(XForwardedFor, ["127.0.0.1", "unix:"]).unwrap();
     let server = Server::behind(RateLimitLayer::new(frozen("1/h")).trusted_proxies(proxies)).await;
@@ -174,7 +179,6 @@ fn trusted_networks() {
     }
 }
 
-#[tokio::test]
 async fn an_untrusted_peer_cannot_pick_its_key() {
     let elsewhere = TrustedProxies::new(XForwardedFor, ["10.0.0.0/8"]).unwrap();
     let plain = || RateLimitLayer::new(frozen("1/h"));
@@ -187,7 +191,6 @@ async fn an_untrusted_peer_cannot_pick_its_key() {
     }
 }
 
-#[tokio::test]
 async fn a_client_behind_a_trusted_proxy_cannot_pick_its_key() {
     for (header, prefix) in [(XForwardedFor, ""), (Forwarded, "for="), (REAL_IP, "")] {
         let (name, entry) = (name_of(&header), |address| format!("{prefix}{address}").into_bytes());

@@ -9,7 +9,7 @@ use axum::extract::Path;
 use axum::{Extension, Router, routing::get};
 use dripgate::http::{Admission, RateLimitLayer, Rule};
 use dripgate::{AddressKey, Limiter};
-use http::StatusCode;
+use http::{HeaderMap, StatusCode, Uri};
 use tokio::sync::Semaphore;
 
 use crate::support::*;
@@ -89,6 +89,47 @@ async fn a_response_header_settles() {
     assert_eq!(server.get("/30").await.header("ratelimit").unwrap(), r#""default";r=70;t=2520"#);
     server.get("/unknown").await;
     assert_eq!(remaining(&tokens), 69);
+}
+
+/// Answers with the status in the path, and reports the cost in the query, if any.
+async fn upstream(Path(status): Path<u16>, uri: Uri) -> (StatusCode, HeaderMap) {
+    let reported = uri.query().and_then(|query| query.split_once('='));
+    let headers = reported.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+    (StatusCode::from_u16(status).unwrap(), headers.into_iter().collect())
+}
+
+#[tokio::test]
+async fn an_error_that_reports_no_cost_is_not_billed_and_still_counts_as_a_request() {
+    let (tokens, requests) = (frozen("10k/month"), frozen("7/h"));
+    let layer = RateLimitLayer::new(tokens.clone())
+        .and(Rule::by_address(requests).fixed_cost(1))
+        .cost(|_| 4_000)
+        .settle_by_response(|_, headers| headers.get("x-tokens")?.to_str().ok()?.parse().ok());
+    let server = Server::of(Router::new().route("/{status}", get(upstream)).layer(layer)).await;
+    for (path, status, left) in [
+        ("/404", 404, 10_000),
+        ("/502", 502, 10_000),
+        ("/200?grpc-status=14", 200, 10_000),
+        ("/500?x-tokens=30", 500, 9_970),
+        ("/200?x-tokens=70", 200, 9_900),
+        ("/200?grpc-status=0", 200, 5_900),
+        ("/404", 404, 5_900),
+        ("/404", 429, 5_900),
+    ] {
+        assert_eq!((server.get(path).await.status, remaining(&tokens)), (status, left), "{path}");
+    }
+}
+
+#[tokio::test]
+async fn an_error_keeps_its_charge_in_a_layer_that_does_not_settle_by_response() {
+    let plain = || RateLimitLayer::new(frozen("2/h"));
+    for layer in [plain(), plain().with_admission(), plain().count_only(|it| it.is_client_error())]
+    {
+        let server = Server::of(Router::new().route("/{status}", get(upstream)).layer(layer)).await;
+        for status in [401, 401, 429] {
+            assert_eq!(server.get("/401").await.status, status);
+        }
+    }
 }
 
 #[tokio::test]

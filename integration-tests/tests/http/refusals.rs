@@ -13,9 +13,20 @@ use tower::{Service, ServiceBuilder, ServiceExt, service_fn};
 
 use crate::support::*;
 
+on_each_framework! {
+    retry_after_is_rounded_up_and_no_further,
+    a_client_that_obeys_retry_after_is_admitted,
+    a_refusal_is_a_problem_document,
+    retry_after_is_left_out_when_waiting_cannot_help,
+    a_full_table_is_a_503,
+    a_replaced_response_keeps_the_headers,
+    a_dry_run_reports_and_refuses_nothing,
+    the_hook_gets_the_key_of_the_rule_that_refused,
+    a_key_in_a_log_cannot_be_used_and_still_tells_clients_apart,
+}
+
 const PROBLEM_TYPES: &str = "https://iana.org/assignments/http-problem-types";
 
-#[tokio::test]
 async fn retry_after_is_rounded_up_and_no_further() {
     const YEAR: u64 = 365 * 86_400;
     for offset in [0, 1, 86_400, YEAR, 5 * YEAR + 7, 10 * YEAR].map(Duration::from_secs) {
@@ -35,7 +46,6 @@ async fn retry_after_is_rounded_up_and_no_further() {
     }
 }
 
-#[tokio::test]
 async fn a_client_that_obeys_retry_after_is_admitted() {
     let mut random = fastrand::Rng::with_seed(7);
     for algorithm in ["token-bucket", "gcra", "fixed-window", "sliding-counter", "sliding-log"] {
@@ -56,7 +66,6 @@ async fn a_client_that_obeys_retry_after_is_admitted() {
     }
 }
 
-#[tokio::test]
 async fn a_refusal_is_a_problem_document() {
     let server = Server::behind(RateLimitLayer::new(frozen("1/min"))).await;
     server.get("/").await;
@@ -72,7 +81,6 @@ async fn a_refusal_is_a_problem_document() {
     assert_eq!(refused.header("content-length").unwrap(), refused.text.len().to_string());
 }
 
-#[tokio::test]
 async fn retry_after_is_left_out_when_waiting_cannot_help() {
     for (policy, detail) in [("5/s", "costs more"), ("blocked", "blocked")] {
         let refused = through(&RateLimitLayer::new(frozen(policy)).cost(|_| 6), anyone()).await;
@@ -81,7 +89,6 @@ async fn retry_after_is_left_out_when_waiting_cannot_help() {
     }
 }
 
-#[tokio::test]
 async fn a_full_table_is_a_503() {
     let limiter = Limiter::builder("1/h".parse().unwrap()).clock(ManualClock::new()).max_keys(1);
     let layer = RateLimitLayer::new(limiter.when_full(WhenFull::Refuse).build().unwrap());
@@ -113,7 +120,6 @@ async fn a_server_without_peer_addresses_is_told_so() {
     }
 }
 
-#[tokio::test]
 async fn a_replaced_response_keeps_the_headers() {
     let layer = RateLimitLayer::new(frozen("1/min")).respond_with(|request, refusal| {
         let mut response = Response::new(format!("{}: {refusal}", request.uri()));
@@ -128,7 +134,6 @@ async fn a_replaced_response_keeps_the_headers() {
     assert_eq!(refused.header("ratelimit").unwrap(), r#""default";r=0;t=60"#);
 }
 
-#[tokio::test]
 async fn a_dry_run_reports_and_refuses_nothing() {
     let reports = Arc::new(Mutex::new(Vec::new()));
     let log = reports.clone();
@@ -139,7 +144,7 @@ async fn a_dry_run_reports_and_refuses_nothing() {
     for _ in 0..2 {
         let reply = through(&layer, anyone()).await;
         assert_eq!((reply.status, reply.header("retry-after")), (200, None));
-        assert_eq!(reply.header("ratelimit").unwrap(), r#""default";r=0;t=60"#);
+        assert_eq!(reply.header("ratelimit"), None);
     }
     assert_eq!(through(&layer, request("/", &[])).await.status, 200);
     assert_eq!(*reports.lock().unwrap(), [(429, "default".into()), (500, String::new())]);
@@ -177,17 +182,16 @@ async fn a_refusal_frees_the_inner_services_permit() {
     }
 }
 
-#[tokio::test]
 async fn the_hook_gets_the_key_of_the_rule_that_refused() {
     let by_token = || Rule::by_header(frozen("blocked"), AUTHORIZATION);
     let everyone = || DirectLimiter::new("blocked".parse().unwrap());
     let open = || RateLimitLayer::new(frozen::<AddressKey>("9/h"));
     for (layer, token, expected) in [
         (RateLimitLayer::new(frozen("blocked")).ipv4_prefix(24), "k", Some("192.0.2.0/24")),
-        (RateLimitLayer::new(by_token()), "bearer k", Some(r#""Bearer k""#)),
+        (RateLimitLayer::new(by_token()), "bearer k", Some(r#""...""#)),
         (RateLimitLayer::new(by_token()), "", Some("192.0.2.1")),
-        (open().and(by_token()), "192.0.2.1\u{9b}", Some(r#""192.0.2.1\u{9b}""#)),
-        (open().and(everyone()).and(by_token()).dry_run(true), "k", Some(r#""k""#)),
+        (open().and(by_token()), "0123456789abc#1\u{9b}", Some(r#""...c#1\u{9b}""#)),
+        (open().and(everyone()).and(by_token()).dry_run(true), "k", Some(r#""...""#)),
         (open().and(Rule::by_key(frozen::<u64>("blocked"), |_| Some(7))), "k", Some("7")),
         (open().and(everyone()), "k", None),
         (open().and(by_token().when_no_key(WhenNoKey::Share)), "", None),
@@ -196,7 +200,38 @@ async fn the_hook_gets_the_key_of_the_rule_that_refused() {
         let (report, reports) = std::sync::mpsc::channel();
         let layer = layer.on_refusal(move |_, refusal| report.send(refusal.key_text()).unwrap());
         through(&layer, from("192.0.2.1", &[("authorization", token.as_bytes())])).await;
-        assert_eq!(reports.try_recv().unwrap().as_deref(), expected);
+        let text = reports.try_recv().unwrap();
+        let without_hash = text.as_deref().map(|it| it.rsplit_once('#').map_or(it, |it| it.0));
+        assert_eq!(without_hash, expected);
+    }
+}
+
+async fn a_key_in_a_log_cannot_be_used_and_still_tells_clients_apart() {
+    let copied = Rule::by_key(frozen::<String>("blocked"), |request| {
+        Some(request.headers()[AUTHORIZATION].to_str().unwrap().to_owned())
+    });
+    for rule in [Rule::by_header(frozen("blocked"), AUTHORIZATION), copied] {
+        let (report, reports) = std::sync::mpsc::channel();
+        let layer = RateLimitLayer::new(rule).on_refusal(move |request, refusal| {
+            let whole = refusal.key::<str>().or(refusal.key::<String>()).unwrap();
+            assert!(!format!("{request:?} {refusal:?} {refusal}").contains(&whole));
+            report.send((whole, refusal.key_text().unwrap())).unwrap();
+        });
+        let mut seen = std::collections::HashSet::new();
+        for (key, shown) in [
+            ("Bearer key-0123456789f00d", "f00d"),
+            ("Bearer key-9876543210f00d", "f00d"),
+            ("Bearer fifteen-letters", ""),
+            ("Basic YWxpY2U6b3BlbiBzZXNhbWU=", ""),
+        ] {
+            for is_first in [true, false] {
+                through(&layer, from("192.0.2.1", &[("authorization", key.as_bytes())])).await;
+                let (whole, text) = reports.try_recv().unwrap();
+                let hash = text.strip_prefix(&format!("\"...{shown}\"#")).unwrap();
+                assert_eq!((whole.as_str(), hash.len()), (key, 8));
+                assert_eq!(seen.insert(text), is_first);
+            }
+        }
     }
 }
 

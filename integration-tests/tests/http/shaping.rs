@@ -11,6 +11,11 @@ use tower::{Service, ServiceBuilder, ServiceExt, service_fn};
 
 use crate::support::*;
 
+on_each_framework! {
+    a_client_that_disconnects_while_waiting_leaks_nothing,
+    a_waiting_request_follows_a_replaced_policy,
+}
+
 fn paced(policy: &str) -> RateLimitLayer {
     let limiter = Limiter::builder(policy.parse().unwrap()).clock(TokioClock::new());
     RateLimitLayer::new(limiter.build().unwrap())
@@ -47,7 +52,6 @@ async fn a_waiting_request_holds_no_permit_of_the_inner_service() {
     assert_eq!(start.elapsed().as_secs(), 3600);
 }
 
-#[tokio::test]
 async fn a_client_that_disconnects_while_waiting_leaks_nothing() {
     let clock = ManualClock::new();
     let queue = limiter("queue", "leaky-bucket 1/s queue 5", &clock);
@@ -83,7 +87,6 @@ async fn a_request_that_is_dropped_unpolled_gives_its_turn_back() {
     assert_eq!(queue.peek(&ip("192.0.2.1").into()).remaining(), 4);
 }
 
-#[tokio::test]
 async fn a_waiting_request_follows_a_replaced_policy() {
     for (next, status, policies, standings) in [
         (Policy::unlimited(), 200, r#""quota";q=9;w=9"#, r#""quota";r=7;t=7"#),
@@ -132,7 +135,7 @@ async fn clients_that_leave_take_no_turns_from_those_that_stay() {
     let (layer, mut requests) = (paced("leaky-bucket 50/s queue 200"), Vec::new());
     for _ in 0..2_000 {
         let layer = layer.clone();
-        let request = async move { through(&layer, anyone()).await.status };
+        let request = async move { through_tower(&layer, anyone()).await.status };
         requests.push(tokio::spawn(tokio::time::timeout(Duration::from_secs(1), request)));
         tokio::time::sleep(Duration::from_millis(10)).await;
     }

@@ -17,6 +17,8 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
+use crate::frameworks::{IS_ACTIX, through_actix};
+
 pub fn limiter<K: ?Sized>(name: &str, policy: &str, clock: &ManualClock) -> Limiter<K> {
     let builder = Limiter::builder(policy.parse().unwrap()).max_keys(1_000);
     builder.name(name).clock(clock.clone()).build().unwrap()
@@ -31,7 +33,7 @@ pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Reply {
     pub status: u16,
     pub headers: HeaderMap,
@@ -85,6 +87,13 @@ pub async fn hello<B>(_: Request<B>) -> Result<Response<Body>, Infallible> {
 
 /// Sends a request through the layer in process.
 pub async fn through(layer: &RateLimitLayer, request: Request<Body>) -> Reply {
+    match IS_ACTIX.get() {
+        true => through_actix(layer, request).await,
+        false => through_tower(layer, request).await,
+    }
+}
+
+pub async fn through_tower(layer: &RateLimitLayer, request: Request<Body>) -> Reply {
     Reply::read(layer.layer(service_fn(hello)).oneshot(request).await.unwrap()).await
 }
 
@@ -107,6 +116,9 @@ impl Server {
     }
 
     pub async fn behind(layer: RateLimitLayer) -> Self {
+        if IS_ACTIX.get() {
+            return Self::behind_actix(layer);
+        }
         Self::of(Router::new().fallback(any(async || "hello")).layer(layer)).await
     }
 

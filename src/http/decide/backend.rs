@@ -10,7 +10,7 @@ use std::hash::{Hash, Hasher};
 use std::pin::Pin;
 use std::sync::Arc;
 
-use super::seating::SeatClaim;
+use super::in_flight::PermitRequest;
 use crate::engine::Engine;
 use crate::http::response::status::{LimitStatus, shown_by};
 use crate::{AddressKey, Decision, InFlight, Limit, Limiter, TieredLimiter};
@@ -124,7 +124,7 @@ pub enum PreparedLimit<'a> {
     /// the layer waits out the decision's delay.
     Remote(PendingDecision),
     /// Taken before the others are charged, and held until the response ends.
-    Seats(SeatClaim<'a>),
+    InFlight(PermitRequest<'a>),
 }
 
 pub type PendingDecision = Pin<Box<dyn Future<Output = RemoteDecision> + Send>>;
@@ -245,7 +245,7 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
         let (hash, weight) = (self.gate.hash(request_key), query.fixed_cost.unwrap_or(query.cost));
-        PreparedLimit::Seats(SeatClaim { gate: &self.gate, hash, weight })
+        PreparedLimit::InFlight(PermitRequest { gate: &self.gate, hash, weight })
     }
 
     #[cfg(feature = "metrics")]

@@ -7,9 +7,10 @@ use tokio::time::{Instant, sleep_until};
 
 use super::admission::RequestReceipt;
 use super::backend::PendingDecision;
-use super::seating::Seating;
+use super::extras::Extras;
+use super::in_flight::InFlightCheck;
+use super::rule_set::RuleSet;
 use super::settling::LocalCharge;
-use crate::http::config::LayerConfig;
 use crate::http::response::status::{LimitStatus, shown_by};
 use crate::{Decision, Receipt, Wait};
 
@@ -19,7 +20,9 @@ pub(in crate::http) type Outcomes = SmallVec<[(usize, crate::Outcome); 4]>;
 /// A request that the in-process limits have admitted. Dropping it gives back what was charged,
 /// so a client that disconnects leaks nothing.
 pub(in crate::http) struct PendingRequest {
-    pub config: Arc<LayerConfig>,
+    pub set: Arc<RuleSet>,
+    /// What the enforced rules gave the request, if it now waits for a dry run's server.
+    pub enforced: Option<Box<Extras>>,
     pub decision: Decision,
     /// Like `outcomes`, the in-process limits' come first, in the order of the receipt's charges.
     pub statuses: Vec<LimitStatus<'static>>,
@@ -31,15 +34,14 @@ pub(in crate::http) struct PendingRequest {
     pub turn: Option<Wait>,
     pub local: Vec<LocalCharge>,
     /// A request that waits is in flight.
-    pub(super) seating: Option<Seating>,
+    pub(super) in_flight: Option<InFlightCheck>,
 }
 
 impl PendingRequest {
     /// Takes its place among the waiters at once, so that it moves up even before it is polled.
-    pub(in crate::http) fn in_line(mut self) -> Self {
+    pub(in crate::http) fn enqueued(mut self) -> Self {
         self.local = LocalCharge::all_of(&self.receipt).collect();
-        let has_turn =
-            |receipt: &mut Receipt| !self.config.is_dry_run && !receipt.delay().is_zero();
+        let has_turn = |receipt: &mut Receipt| !self.set.is_dry_run && !receipt.delay().is_zero();
         self.turn = self.receipt.local.take_if(has_turn).map(Receipt::wait);
         self
     }
@@ -49,7 +51,7 @@ impl PendingRequest {
         let local = std::mem::take(&mut self.local);
         let remote_turn = self.ask_servers(local.len()).await;
         let mut refusal = None;
-        if self.decision.is_allowed() && !self.config.is_dry_run {
+        if self.decision.is_allowed() && !self.set.is_dry_run {
             refusal = self.wait_for_local_turn().await.err();
             if let Some(turn) = remote_turn.filter(|_| refusal.is_none()) {
                 sleep_until(turn).await;
@@ -64,15 +66,17 @@ impl PendingRequest {
             self.turn = None;
             self.receipt.cancel();
         }
-        self.look_again(&local, refusal);
+        self.refresh_statuses(&local, refusal);
         self
     }
 
     /// Brings the in-process limits' statuses up to date, and finds whose the `refusal` is.
     /// Time has passed, and a policy may have changed or the charge been given back.
-    fn look_again(&mut self, local: &[LocalCharge], refusal: Option<Decision>) {
-        let said = self.statuses.iter_mut().zip(&mut self.outcomes);
-        for (LocalCharge { engine, hash, cost }, (status, (_, outcome))) in local.iter().zip(said) {
+    fn refresh_statuses(&mut self, local: &[LocalCharge], refusal: Option<Decision>) {
+        let results = self.statuses.iter_mut().zip(&mut self.outcomes);
+        for (LocalCharge { engine, hash, cost }, (status, (_, outcome))) in
+            local.iter().zip(results)
+        {
             let peek = |cost| engine.peek_n(*hash, cost);
             let own_refusal = refusal.filter(|it| peek(*cost).outcome() == it.outcome());
             status.decision = own_refusal.unwrap_or_else(|| peek(0));
@@ -86,11 +90,10 @@ impl PendingRequest {
         let mut turn = None;
         for (position, remote_decision) in std::mem::take(&mut self.remote) {
             let mut remote_decision = remote_decision.await;
-            if let Some(alias) = &self.config.rules[position].alias {
-                remote_decision
-                    .statuses
-                    .iter_mut()
-                    .for_each(|it| it.name = alias.to_string().into());
+            if let Some(alias) = &self.set.rules[position].alias {
+                for status in &mut remote_decision.statuses {
+                    status.name = alias.to_string().into();
+                }
             }
             self.outcomes.push((position, remote_decision.decision.outcome()));
             if !remote_decision.decision.is_allowed() {

@@ -9,15 +9,15 @@ use smallvec::SmallVec;
 
 use super::admission::{Admission, RequestReceipt};
 use super::backend::{LocalKey, PreparedLimit};
+use super::extras::Extras;
+use super::in_flight::InFlightCheck;
 use super::pending::{Outcomes, PendingRequest};
 use super::rule_limiter::Prepared;
-use super::seating::Seating;
+use super::rule_set::RuleSet;
 use super::settling::{LocalCharge, Settling};
-use crate::http::config::LayerConfig;
-use crate::http::key::proxies::Unusable;
 use crate::http::response::body::Permits;
 use crate::http::response::headers::RateLimitHeaders;
-use crate::http::response::refusal::{Asked, RefusalCause, drop_body};
+use crate::http::response::refusal::{RefusalCause, RuleOutcomes, drop_body};
 use crate::http::response::status::LimitStatus;
 use crate::http::{Dialect, Refusal, RequestHead};
 use crate::{Decision, Limit, Outcome, acquire_all, check_all};
@@ -35,20 +35,10 @@ pub(in crate::http) enum Disposition {
     Hold(Box<PendingRequest>),
 }
 
-/// What goes with an admitted request, in a layer that does more than check.
-#[derive(Default)]
-pub(in crate::http) struct Extras {
-    /// For the request's extensions.
-    pub admission: Option<Admission>,
-    pub settling: Option<Settling>,
-    /// For the response's body.
-    pub permits: Option<Permits>,
-}
-
 /// A disposition that needs no more waiting.
-pub(in crate::http) type Concluded = Result<Option<Box<Extras>>, Box<Response<Bytes>>>;
+type Concluded = Result<Option<Box<Extras>>, Box<Response<Bytes>>>;
 
-impl LayerConfig {
+impl RuleSet {
     #[inline]
     pub(in crate::http) fn decide(
         self: &Arc<Self>,
@@ -56,13 +46,37 @@ impl LayerConfig {
         fields: &mut RateLimitHeaders,
     ) -> Disposition {
         let unusable = request.read_forwarding_header();
-        if self.exemptions.iter().any(|is_exempt| is_exempt(request)) {
-            return Disposition::Pass(self.unlimited(request));
+        if self.config.exemptions.iter().any(|is_exempt| is_exempt(request)) {
+            return Disposition::Pass(self.unlimited());
         }
         if let Some(unusable) = unusable {
-            self.tally_header(unusable);
+            self.count_unusable_header(unusable);
         }
-        let cost = self.cost.as_ref().map_or(1, |cost| cost(request));
+        let cost = self.config.cost.as_ref().map_or(1, |cost| cost(request));
+        if self.next.is_some() {
+            let enforced = self.decide_by_own_rules(request, cost, fields);
+            return self.then_dry_run(enforced, request, cost);
+        }
+        self.decide_by_own_rules(request, cost, fields)
+    }
+
+    /// Shows a request that these rules have admitted to the dry run that follows them.
+    #[inline(never)]
+    fn then_dry_run(&self, own: Disposition, request: &RequestHead<'_>, cost: u64) -> Disposition {
+        let (dry_run, enforced) = match (&self.next, own) {
+            (Some(dry_run), Disposition::Pass(enforced)) => (dry_run, enforced),
+            (_, own) => return own,
+        };
+        dry_run.decide_by_own_rules(request, cost, &mut RateLimitHeaders::None).after(enforced)
+    }
+
+    #[inline(always)]
+    fn decide_by_own_rules(
+        self: &Arc<Self>,
+        request: &RequestHead<'_>,
+        cost: u64,
+        fields: &mut RateLimitHeaders,
+    ) -> Disposition {
         if let ([rule], false) = (&self.rules[..], self.keeps_receipts()) {
             return rule.limiter.decide_alone(rule, self, request, cost, fields);
         }
@@ -96,7 +110,7 @@ impl LayerConfig {
             return None;
         }
         let decision = local_key.engine.check(local_key.hash, cost);
-        self.tally(0, RefusalCause::Limit(decision.outcome()));
+        self.count_one(0, RefusalCause::Limit(decision.outcome()));
         if !decision.is_allowed() {
             return Some(Err(Box::new(local_key.status(decision).into_owned())));
         }
@@ -131,7 +145,7 @@ impl LayerConfig {
         let mut limits = SmallVec::<[Limit<'_>; USUAL_LIMITS]>::new();
         let mut positions = SmallVec::<[usize; USUAL_LIMITS]>::new();
         let mut remote = Vec::new();
-        let mut claims = SmallVec::<[_; 2]>::new();
+        let mut wanted = SmallVec::<[_; 2]>::new();
         let mut may_wait = false;
         for (position, (rule, prepared)) in self.rules.iter().zip(prepared_limits).enumerate() {
             match prepared {
@@ -148,16 +162,16 @@ impl LayerConfig {
                 Ok(Some(PreparedLimit::Remote(remote_decision))) => {
                     remote.push((position, remote_decision))
                 }
-                Ok(Some(PreparedLimit::Seats(claim))) => claims.push((position, claim)),
+                Ok(Some(PreparedLimit::InFlight(claim))) => wanted.push((position, claim)),
                 Ok(None) => {}
                 Err(error) => return self.without_key(request, position, RefusalCause::Key(error)),
             }
         }
 
-        let (mut seating, mut refusal) = (None, None);
-        if !claims.is_empty() {
-            let taken = Seating::take(&claims, &mut limits, cost);
-            (seating, refusal) = (Some(taken.0), taken.1);
+        let (mut in_flight, mut refusal) = (None, None);
+        if !wanted.is_empty() {
+            let taken = InFlightCheck::take(&wanted, &mut limits, cost);
+            (in_flight, refusal) = (Some(taken.0), taken.1);
         }
         let (decision, receipt) = if let Some(refusal) = refusal {
             (refusal, None)
@@ -179,10 +193,10 @@ impl LayerConfig {
         match receipt {
             Some(receipt) if must_wait => {
                 let statuses = statuses.map(LimitStatus::into_owned).collect();
-                let config = self.clone();
                 let (turn, local) = Default::default();
                 let pending = PendingRequest {
-                    config,
+                    set: self.clone(),
+                    enforced: None,
                     decision,
                     statuses,
                     outcomes,
@@ -190,14 +204,14 @@ impl LayerConfig {
                     remote,
                     turn,
                     local,
-                    seating,
+                    in_flight,
                 };
-                Disposition::Hold(Box::new(pending.in_line()))
+                Disposition::Hold(Box::new(pending.enqueued()))
             }
             receipt => {
                 let is_read = self.dialect != Dialect::None || !decision.is_allowed();
                 let mut statuses = if is_read { statuses.collect() } else { Statuses::new() };
-                let permits = seating.and_then(|it| {
+                let permits = in_flight.and_then(|it| {
                     it.conclude(decision, &self.rules, &mut outcomes, &mut statuses)
                 });
                 self.count(decision, &outcomes);
@@ -209,7 +223,7 @@ impl LayerConfig {
     }
 
     /// Acts on the decision of all the limits.
-    pub(in crate::http) fn conclude(
+    fn conclude(
         &self,
         request: &RequestHead<'_>,
         decision: Decision,
@@ -219,16 +233,16 @@ impl LayerConfig {
         fields: &mut RateLimitHeaders,
     ) -> Concluded {
         if !decision.is_allowed() {
-            let asked = Asked { request, rules: &self.rules, outcomes };
-            self.refuse(request, &Refusal::by_limit(asked, decision, statuses))?;
+            let source = RuleOutcomes { request, rules: &self.rules, outcomes };
+            self.refuse(request, Refusal::by_limit(source, decision, statuses))?;
         }
-        let settle = self.settle.clone().zip(receipt.as_ref());
+        let settle = self.config.settle.clone().zip(receipt.as_ref());
         let settle = settle.map(|(settle, it)| (settle, LocalCharge::all_of(it).collect()));
         if settle.is_none() {
             fields.fill(self.dialect, statuses);
         }
         Ok(self.keeps_receipts().then(|| {
-            let admission = Admission::new(request, decision, receipt);
+            let admission = Admission::new(decision, receipt, self.is_dry_run);
             let settling = settle.map(|(settle, local)| Settling {
                 settle,
                 admission: admission.clone(),
@@ -236,54 +250,20 @@ impl LayerConfig {
                 statuses: statuses.iter().cloned().map(LimitStatus::into_owned).collect(),
                 local,
             });
-            let admission = self.shares_admission.then_some(admission);
-            Box::new(Extras { admission, settling, permits: None })
+            Extras::new(self.config.shares_admission.then_some(admission), settling)
         }))
-    }
-
-    /// An admitted request counts for every rule, and a refused one for those that refused it.
-    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
-    pub(in crate::http) fn count(&self, decision: Decision, outcomes: &Outcomes) {
-        #[cfg(feature = "metrics")]
-        for &(position, outcome) in outcomes {
-            if (outcome == Outcome::Allowed) == decision.is_allowed() {
-                self.tally(position, RefusalCause::Limit(outcome));
-            }
-        }
-    }
-
-    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
-    #[inline]
-    fn tally(&self, position: usize, cause: RefusalCause) {
-        #[cfg(feature = "metrics")]
-        if let Some(rule) = self.rules.get(position) {
-            use crate::http::key::extractor::KeyError;
-            rule.tally.count(match cause {
-                RefusalCause::Limit(outcome) => outcome.into(),
-                RefusalCause::InFlight => crate::metrics::Event::Limited,
-                RefusalCause::Key(KeyError::NoPeer) => crate::metrics::Event::NoPeerAddress,
-                RefusalCause::Key(_) => crate::metrics::Event::NoKey,
-            });
-        }
-    }
-
-    /// The first rule keeps the layer's counts.
-    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
-    fn tally_header(&self, unusable: Unusable) {
-        #[cfg(feature = "metrics")]
-        self.rules.iter().take(1).for_each(|rule| rule.tally.count(unusable.into()));
     }
 
     #[inline]
     fn keeps_receipts(&self) -> bool {
-        self.shares_admission || self.settle.is_some()
+        self.config.shares_admission || self.config.settle.is_some()
     }
 
     /// For a request that no limit was asked about.
-    fn unlimited(&self, request: &RequestHead<'_>) -> Option<Box<Extras>> {
-        self.shares_admission.then(|| {
-            let admission = Admission::new(request, check_all([], 0).decision(), None);
-            Box::new(Extras { admission: Some(admission), ..Extras::default() })
+    fn unlimited(&self) -> Option<Box<Extras>> {
+        self.config.shares_admission.then(|| {
+            let admission = Admission::new(check_all([], 0).decision(), None, self.is_dry_run);
+            Extras::new(Some(admission), None)
         })
     }
 
@@ -294,25 +274,24 @@ impl LayerConfig {
         position: usize,
         cause: RefusalCause,
     ) -> Disposition {
-        self.tally(position, cause);
-        self.refuse(request, &Refusal::unasked(request, cause))
-            .map(|()| self.unlimited(request))
-            .into()
+        self.count_one(position, cause);
+        self.refuse(request, Refusal::without_key(request, cause)).map(|()| self.unlimited()).into()
     }
 
     /// Reports the refusal, and fails with its response unless this is a dry run.
     fn refuse(
         &self,
         request: &RequestHead<'_>,
-        refusal: &Refusal<'_>,
+        refusal: Refusal<'_>,
     ) -> Result<(), Box<Response<Bytes>>> {
-        if let Some(report) = &self.on_refusal {
+        let refusal = &refusal.in_dry_run(self.is_dry_run);
+        if let Some(report) = &self.config.on_refusal {
             report(request, refusal);
         }
         if self.is_dry_run {
             return Ok(());
         }
-        let mut response = match (refusal.for_grpc(request), &self.respond) {
+        let mut response = match (refusal.for_grpc(request), &self.config.respond) {
             (Some(status), _) => status,
             (None, Some(respond)) => respond(request, refusal),
             (None, None) => refusal.problem(),
@@ -334,6 +313,20 @@ fn holding(permits: Option<Permits>, mut concluded: Concluded) -> Concluded {
     concluded
 }
 
+impl Disposition {
+    /// A dry run's disposition, together with what the `enforced` rules gave the request.
+    fn after(self, enforced: Option<Box<Extras>>) -> Self {
+        match self {
+            Self::Pass(dry_run) => Self::Pass(Extras::join(enforced, dry_run)),
+            Self::Hold(mut pending) => {
+                pending.enforced = enforced;
+                Self::Hold(pending)
+            }
+            refused @ Self::Refuse(_) => refused,
+        }
+    }
+}
+
 impl From<Concluded> for Disposition {
     #[inline]
     fn from(concluded: Concluded) -> Self {
@@ -342,25 +335,23 @@ impl From<Concluded> for Disposition {
 }
 
 impl PendingRequest {
-    /// Acts on its decision, once it has waited.
+    /// Acts on its decision, once it has waited. It may then have to wait for a dry run's server.
     pub(in crate::http) fn conclude<B>(
         &mut self,
         request: &Request<B>,
         fields: &mut RateLimitHeaders,
-    ) -> Concluded {
-        let Self { config, decision, statuses, outcomes, receipt, seating, .. } = self;
-        let receipt = decision.is_allowed().then(|| RequestReceipt {
-            cost: receipt.cost,
-            local: receipt.local.take(),
-            remote: std::mem::take(&mut receipt.remote),
-        });
+    ) -> Disposition {
+        let Self { set, enforced, decision, statuses, outcomes, receipt, in_flight, .. } = self;
+        let (cost, receipt) = (receipt.cost, decision.is_allowed().then(|| receipt.take()));
         let mut statuses = std::mem::take(statuses);
-        let permits = seating
+        let permits = in_flight
             .take()
-            .and_then(|it| it.conclude(*decision, &config.rules, outcomes, &mut statuses));
-        config.count(*decision, outcomes);
-        let mut request = RequestHead::new(request, &config.addressing);
+            .and_then(|it| it.conclude(*decision, &set.rules, outcomes, &mut statuses));
+        set.count(*decision, outcomes);
+        let mut request = RequestHead::new(request, &set.config.addressing);
         request.read_forwarding_header();
-        holding(permits, config.conclude(&request, *decision, outcomes, &statuses, receipt, fields))
+        let concluded = set.conclude(&request, *decision, outcomes, &statuses, receipt, fields);
+        let own = Disposition::from(holding(permits, concluded)).after(enforced.take());
+        set.then_dry_run(own, &request, cost)
     }
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use super::backend::{FallbackKey, KeyedLimiter, LimitQuery, LocalKey, PreparedLimit, RequestKey};
 use super::request::Disposition;
+use super::rule_set::RuleSet;
 use crate::DirectLimiter;
-use crate::http::config::LayerConfig;
 use crate::http::key::extractor::{KeyError, KeyExtractor};
 use crate::http::key::refused::offer;
 use crate::http::response::headers::RateLimitHeaders;
@@ -35,7 +35,7 @@ pub(in crate::http) trait RuleLimiter: Send + Sync + 'static {
     fn decide_alone(
         &self,
         rule: &Rule,
-        config: &Arc<LayerConfig>,
+        set: &Arc<RuleSet>,
         request: &RequestHead<'_>,
         cost: u64,
         fields: &mut RateLimitHeaders,
@@ -63,18 +63,18 @@ impl RuleLimiter for DirectLimiter {
     fn decide_alone(
         &self,
         rule: &Rule,
-        config: &Arc<LayerConfig>,
+        set: &Arc<RuleSet>,
         request: &RequestHead<'_>,
         cost: u64,
         fields: &mut RateLimitHeaders,
     ) -> Disposition {
         let decided = self.route(|engine, hash| {
             let local_key = LocalKey { engine, hash, name: self.name() };
-            config.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields)
+            set.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields)
         });
         match decided {
-            Some(decided) => config.conclude_one(request, decided, fields),
-            None => config.decide_all(
+            Some(decided) => set.conclude_one(request, decided, fields),
+            None => set.decide_all(
                 request,
                 cost,
                 once(Ok(Some(PreparedLimit::Local(self.limit())))),
@@ -162,7 +162,7 @@ impl<L: KeyedLimiter<K>, F: KeyExtractor<K>, K: ?Sized + 'static> RuleLimiter
     fn decide_alone(
         &self,
         rule: &Rule,
-        config: &Arc<LayerConfig>,
+        set: &Arc<RuleSet>,
         request: &RequestHead<'_>,
         cost: u64,
         fields: &mut RateLimitHeaders,
@@ -179,15 +179,15 @@ impl<L: KeyedLimiter<K>, F: KeyExtractor<K>, K: ?Sized + 'static> RuleLimiter
                         query.tier,
                         #[inline(always)]
                         |local_key| {
-                            config.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields)
+                            set.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields)
                         },
                     )
                 {
-                    return config.conclude_one(request, decided, fields);
+                    return set.conclude_one(request, decided, fields);
                 }
                 let prepared = request_key
                     .map(|it| it.map(|request_key| self.limiter.prepare(request_key, query)));
-                config.decide_all(request, cost, once(prepared), fields)
+                set.decide_all(request, cost, once(prepared), fields)
             },
         )
     }

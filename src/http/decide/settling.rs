@@ -9,6 +9,7 @@ use crate::algorithm::Figures;
 use crate::engine::Engine;
 use crate::http::Dialect;
 use crate::http::response::headers::RateLimitHeaders;
+use crate::http::response::refusal::{GRPC_STATUS, grpc_content_type};
 use crate::http::response::status::{LimitStatus, shown_by};
 use crate::limiter::listing::Correction;
 use crate::{Decision, Outcome, Receipt};
@@ -16,11 +17,38 @@ use crate::{Decision, Outcome, Receipt};
 /// How a layer settles.
 pub(in crate::http) struct Settle<F: ?Sized = ActualCost> {
     /// Whether a charge that stands and leaves no room for its like starts the automatic block.
-    pub blocks_when_spent: bool,
-    pub actual: F,
+    blocks_when_spent: bool,
+    actual: F,
 }
 
 type ActualCost = dyn Fn(StatusCode, &HeaderMap) -> Option<u64> + Send + Sync;
+
+impl Settle {
+    pub(in crate::http) fn by_response(
+        reported: impl Fn(StatusCode, &HeaderMap) -> Option<u64> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let actual = move |status, headers: &HeaderMap| {
+            reported(status, headers).or_else(|| is_error(status, headers).then_some(0))
+        };
+        Arc::new(Settle { blocks_when_spent: false, actual })
+    }
+
+    pub(in crate::http) fn count_only(
+        counts: impl Fn(StatusCode) -> bool + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let actual = move |status, headers: &HeaderMap| {
+            (!counts(status) && grpc_content_type(headers).is_none()).then_some(0)
+        };
+        Arc::new(Settle { blocks_when_spent: true, actual })
+    }
+}
+
+/// A gRPC call that fails before its first message has a 200, and its status in the headers.
+fn is_error(status: StatusCode, headers: &HeaderMap) -> bool {
+    status.is_client_error()
+        || status.is_server_error()
+        || headers.get(GRPC_STATUS).is_some_and(|code| code != "0")
+}
 
 /// A charge to an in-process limit, known for longer than its receipt.
 pub(in crate::http) struct LocalCharge {
@@ -57,13 +85,13 @@ impl Settling {
         headers: &HeaderMap,
         fields: &mut RateLimitHeaders,
     ) {
-        if let Some(receipt) = self.admission.take_receipt() {
+        if let Some(receipt) = self.admission.take_own_receipt() {
             match (self.settle.actual)(status, headers) {
                 Some(actual) => {
-                    self.foresee_servers(&receipt, actual);
+                    self.estimate_remote_remaining(&receipt, actual);
                     receipt.settle(actual);
                 }
-                None if self.settle.blocks_when_spent => self.block_the_spent(&receipt),
+                None if self.settle.blocks_when_spent => self.block_exhausted_keys(&receipt),
                 None => {}
             }
         }
@@ -75,7 +103,7 @@ impl Settling {
     }
 
     /// No response waits for a server to settle, so its `remaining` is worked out here.
-    fn foresee_servers(&mut self, receipt: &RequestReceipt, actual: u64) {
+    fn estimate_remote_remaining(&mut self, receipt: &RequestReceipt, actual: u64) {
         let statuses = self.statuses.iter_mut().skip(self.local.len());
         for (remote, status) in receipt.remote.iter().zip(statuses) {
             let figures = status.decision.figures();
@@ -90,7 +118,7 @@ impl Settling {
     }
 
     /// Left to the next refusal, a lockout would never start for a client that paces its guesses.
-    fn block_the_spent(&mut self, receipt: &RequestReceipt) {
+    fn block_exhausted_keys(&mut self, receipt: &RequestReceipt) {
         let statuses = self.statuses.iter_mut().skip(self.local.len());
         let mut decisions = statuses.map(|status| &mut status.decision);
         for remote in &receipt.remote {

@@ -4,8 +4,8 @@ use std::borrow::{Borrow, Cow};
 
 use http::HeaderName;
 
+use super::canonical::Equivalence;
 use super::head::RequestHead;
-use super::spelling::Spelling;
 use crate::AddressKey;
 
 /// Why a request cannot be limited.
@@ -51,7 +51,7 @@ impl KeyExtractor<AddressKey> for ByAddress {
 
 pub(in crate::http) struct ByHeader {
     name: HeaderName,
-    spelling: Spelling,
+    equivalence: Equivalence,
 }
 
 impl ByHeader {
@@ -59,7 +59,7 @@ impl ByHeader {
     const LONGEST: usize = 8 * 1024;
 
     pub(in crate::http) fn new(name: HeaderName) -> Self {
-        Self { spelling: Spelling::of(&name), name }
+        Self { equivalence: Equivalence::of(&name), name }
     }
 
     /// The application might accept a header that is unusable here, say by reading the first of
@@ -85,10 +85,12 @@ impl KeyExtractor<str> for ByHeader {
         is_listed: impl Fn(&str) -> bool,
         then: impl FnOnce(Option<&str>) -> R,
     ) -> R {
-        let key = self.value(request).unwrap_or(None).map(|sent| match self.spelling.usual(sent) {
-            // Tiers may list a key in any spelling.
-            Cow::Owned(_) if is_listed(sent) => sent.into(),
-            usual => usual,
+        let key = self.value(request).unwrap_or(None).map(|sent| {
+            match self.equivalence.canonical(sent) {
+                // Tiers may list a key in any spelling.
+                Cow::Owned(_) if is_listed(sent) => sent.into(),
+                usual => usual,
+            }
         });
         then(key.as_deref())
     }

@@ -80,7 +80,8 @@ impl<'a> RequestHead<'a> {
         self.headers
     }
 
-    /// What the server and outer layers have attached, such as the authenticated user.
+    /// What the server and outer layers have attached, such as the authenticated user. Under
+    /// actix-web, it has the types that the layer's `actix_extension` names.
     pub fn extensions(&self) -> &'a Extensions {
         self.extensions
     }

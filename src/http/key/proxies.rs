@@ -9,7 +9,7 @@ use super::forwarded::{Entry, ProxyHeader};
 use crate::{Error, ErrorKind};
 
 /// Bounds the work on a header that lists trusted or empty entries without end.
-const MOST_HOPS: usize = 32;
+const MAX_HOPS: usize = 32;
 
 /// Why a forwarding header did not name the client, so that a proxy's address stands in.
 #[derive(Clone, Copy)]
@@ -92,7 +92,7 @@ impl TrustedProxies {
                 Entry::Malformed => (false, Some(Unusable::Malformed)),
             };
             hops += 1;
-            if goes_on && hops > MOST_HOPS {
+            if goes_on && hops > MAX_HOPS {
                 unusable = Some(Unusable::TooManyHops);
                 return false;
             }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::net::IpAddr;
 
 use super::head::RequestHead;
+use super::redact::redacted;
 use crate::AddressKey;
 use crate::http::Rule;
 
@@ -30,14 +31,15 @@ pub(in crate::http) fn key_of<K: ToOwned + ?Sized + 'static>(
     slot.copied?.downcast().ok().map(|key| *key)
 }
 
-/// The same as text, if it is text, an address or an integer.
+/// The same for a log, if it is text, an address or an integer. Any text may be a secret: a
+/// closure can take it from a header as well as `by_header` can.
 pub(in crate::http) fn text_of(rule: &Rule, request: &RequestHead<'_>) -> Option<String> {
     macro_rules! first_of {
-        ($format:literal: $($key:ty),*) => {
-            None$(.or_else(|| key_of::<$key>(rule, request).map(|key| format!($format, key))))*
+        ($($key:ty),*) => {
+            None$(.or_else(|| key_of::<$key>(rule, request).map(|key| key.to_string())))*
         };
     }
-    first_of!("{}": AddressKey)
-        .or_else(|| first_of!("{:?}": str, String))
-        .or_else(|| first_of!("{}": IpAddr, u64, i64, u32, i32, u128, usize, u16))
+    first_of!(AddressKey)
+        .or_else(|| first_of!(str, String).map(|key| redacted(&key)))
+        .or_else(|| first_of!(IpAddr, u64, i64, u32, i32, u128, usize, u16))
 }

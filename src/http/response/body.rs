@@ -1,4 +1,4 @@
-//! The body of a response that may be a refusal, or hold seats.
+//! The body of a response that may be a refusal, or hold permits.
 
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
@@ -12,23 +12,34 @@ use smallvec::SmallVec;
 
 use crate::Permit;
 
-/// A request's seats. An `Arc` is one word and drops out of line, so other bodies pay nothing for
+/// A request's permits. An `Arc` is one word and drops out of line, so other bodies pay nothing for
 /// them. They are only ever dropped, which a panic cannot leave half done.
 #[derive(Debug)]
 pub(in crate::http) struct Permits {
-    _held: AssertUnwindSafe<Arc<SmallVec<[Permit; 2]>>>,
+    held: AssertUnwindSafe<Arc<SmallVec<[Permit; 2]>>>,
 }
 
 impl Permits {
     pub(in crate::http) fn new(permits: SmallVec<[Permit; 2]>) -> Self {
-        Self { _held: AssertUnwindSafe(Arc::new(permits)) }
+        Self { held: AssertUnwindSafe(Arc::new(permits)) }
+    }
+
+    pub(in crate::http) fn join(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+        match (one, other) {
+            (Some(one), Some(other)) => {
+                // Neither `Arc` is ever cloned.
+                let both = [one, other].into_iter().filter_map(|it| Arc::into_inner(it.held.0));
+                Some(Self::new(both.flatten().collect()))
+            }
+            (one, other) => one.or(other),
+        }
     }
 }
 
 pin_project! {
     /// The inner service's body, or a refusal's. It lets the layer wrap a service whose own body
-    /// cannot be made from text. Under an [`InFlight`](crate::InFlight) rule, it holds the request's
-    /// seats until it ends, fails or is dropped.
+    /// cannot be made from text. Under an [`InFlight`](crate::InFlight) rule, it holds the
+    /// request's permits until it ends, fails or is dropped.
     #[derive(Debug)]
     pub struct ResponseBody<B> {
         #[pin]
@@ -82,7 +93,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
             KindProjection::Inner { body, permits: None } => body.poll_frame(context),
             KindProjection::Inner { mut body, permits } => {
                 let frame = ready!(body.as_mut().poll_frame(context));
-                // Before the client can see the end, so that its next request finds the seat free.
+                // Before the client can see the end, so its next request finds the permit free.
                 if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || body.is_end_stream() {
                     *permits = None;
                 }

@@ -1,5 +1,6 @@
 //! The response fields that tell a client where it stands.
 
+use http::StatusCode;
 use http::header::{Entry, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 
 use super::status::{LimitStatus, whole_seconds};
@@ -10,6 +11,11 @@ const RATELIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy")
 const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+/// Every header that a dialect writes.
+#[cfg(feature = "actix-web")]
+pub(in crate::http) static RATE_LIMIT_HEADERS: [HeaderName; 5] =
+    [RATELIMIT_POLICY, RATELIMIT, X_LIMIT, X_REMAINING, X_RESET];
 
 /// Which headers tell a client where it stands. A refusal has `Retry-After` under all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,6 +30,9 @@ pub enum Dialect {
     XRateLimit,
     /// No such headers.
     None,
+    /// The same as [`Ietf`](Self::Ietf), with the parameter names of draft 12:
+    /// `RateLimit: "name";a=50;w=30`.
+    IetfDraft12,
 }
 
 /// Header values that are ready for a response.
@@ -40,16 +49,19 @@ impl RateLimitHeaders {
         let limited = statuses.iter().filter(|it| !it.is_unlimited() || !it.decision.is_allowed());
         match dialect {
             Dialect::None => {}
-            Dialect::Ietf => ietf::with_values(limited, |policy, status| {
-                *self = Self::Ietf { policy, status };
-            }),
+            Dialect::Ietf | Dialect::IetfDraft12 => {
+                let labels = if dialect == Dialect::Ietf { ietf::DRAFT_11 } else { ietf::DRAFT_12 };
+                ietf::with_values(labels, limited, |policy, status| {
+                    *self = Self::Ietf { policy, status };
+                });
+            }
             Dialect::XRateLimit => *self = Self::x_rate_limit(limited).unwrap_or(Self::None),
         }
     }
 
     fn x_rate_limit<'a>(statuses: impl Iterator<Item = &'a LimitStatus<'a>>) -> Option<Self> {
-        // These fields have no unit, and a few seats would always hide the quota.
-        let rates = statuses.filter(|it| !it.counts_seats());
+        // These fields have no unit, and a few permits would always hide the quota.
+        let rates = statuses.filter(|it| !it.is_in_flight());
         let ranked = rates.map(|it| (it.decision.is_allowed(), it.decision.remaining(), it));
         let (_, remaining, tightest) = ranked.min_by_key(|(allowed, left, _)| (*allowed, *left))?;
         let reset = whole_seconds(tightest.decision.reset_after());
@@ -72,6 +84,17 @@ impl RateLimitHeaders {
         }
     }
 
+    /// Writes them on the response to an admitted request.
+    #[inline]
+    pub(in crate::http) fn add_to_response(&mut self, status: StatusCode, headers: &mut HeaderMap) {
+        if !matches!(self, Self::None) {
+            if !status.is_success() {
+                self.defer_to_retry_after_in(headers);
+            }
+            self.write(headers);
+        }
+    }
+
     /// Adds to what an inner layer has written. A map that is full goes without.
     #[inline]
     pub(in crate::http) fn write(&mut self, headers: &mut HeaderMap) {
@@ -80,7 +103,7 @@ impl RateLimitHeaders {
             Self::Ietf { policy, mut status } => {
                 match headers.try_append(RATELIMIT_POLICY, policy) {
                     Ok(false) => {}
-                    Ok(true) => set_apart_from_inner_layers(headers, &mut status),
+                    Ok(true) => deduplicate_against_inner_layers(headers, &mut status),
                     Err(_) => return,
                 }
                 let _ = headers.try_append(RATELIMIT, status);
@@ -104,11 +127,11 @@ impl RateLimitHeaders {
 
 /// Renames what clashes in the last `RateLimit-Policy` line, and in the `status` that goes with it.
 #[cold]
-fn set_apart_from_inner_layers(headers: &mut HeaderMap, status: &mut HeaderValue) {
+fn deduplicate_against_inner_layers(headers: &mut HeaderMap, status: &mut HeaderValue) {
     if let Ok(Entry::Occupied(lines)) = headers.try_entry(RATELIMIT_POLICY)
         && let [inner @ .., policy] = &mut lines.into_iter().collect::<Vec<_>>()[..]
     {
-        names::set_apart([policy, status], inner.iter().map(|line| &**line));
+        names::deduplicate([policy, status], inner.iter().map(|line| &**line));
     }
 }
 

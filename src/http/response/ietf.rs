@@ -13,11 +13,21 @@ use crate::{Algorithm, Decision, Policy};
 const LARGEST_INTEGER: u64 = 999_999_999_999_999;
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 /// How many sets of limits a thread remembers.
-const REMEMBERED: usize = 16;
+const MAX_TEMPLATES: usize = 16;
 /// How many `RateLimit` values it remembers for each.
-const REPEATS: usize = 64;
+const CACHED_VALUES: usize = 64;
 /// How many `RateLimit-Policy` values the process keeps for good.
-const LASTING: usize = 64;
+const MAX_INTERNED: usize = 64;
+
+/// How a draft writes the two parameters of `RateLimit`. Comments here use draft 11's `r` and `t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Labels {
+    remaining: [u8; 3],
+    window: [u8; 3],
+}
+
+pub(super) const DRAFT_11: Labels = Labels { remaining: *b";r=", window: *b";t=" };
+pub(super) const DRAFT_12: Labels = Labels { remaining: *b";a=", window: *b";w=" };
 
 thread_local! {
     /// Per thread, because cloning a header value writes its reference count.
@@ -26,7 +36,8 @@ thread_local! {
 
 /// Hands `RateLimit-Policy` and `RateLimit` to `take`, unless there are no statuses.
 #[inline(always)]
-pub(in crate::http) fn with_values<'a>(
+pub(super) fn with_values<'a>(
+    labels: Labels,
     statuses: impl Iterator<Item = &'a LimitStatus<'a>> + Clone,
     take: impl FnOnce(HeaderValue, HeaderValue),
 ) {
@@ -34,10 +45,11 @@ pub(in crate::http) fn with_values<'a>(
     let _ = RECENT.try_with(|recent| {
         statuses.clone().next()?;
         let recent = &mut *recent.borrow_mut();
-        let position = recent.iter().position(|it| it.describes(statuses.clone()));
+        let position =
+            recent.iter().position(|it| it.labels == labels && it.describes(statuses.clone()));
         if position.is_none() {
-            recent.truncate(REMEMBERED - 1);
-            recent.insert(0, Template::new(statuses.clone())?);
+            recent.truncate(MAX_TEMPLATES - 1);
+            recent.insert(0, Template::new(labels, statuses.clone())?);
         }
         let template = recent.get_mut(position.unwrap_or(0))?;
         let status = template.status_field(statuses)?;
@@ -48,13 +60,14 @@ pub(in crate::http) fn with_values<'a>(
 
 /// The text that stays the same from one response to the next.
 struct Template {
+    labels: Labels,
     members: Vec<Member>,
     policy_field: HeaderValue,
-    /// Room to spell `RateLimit` in.
+    /// A buffer in which `RateLimit` is written.
     text: Vec<u8>,
     /// A lone limit's recent `RateLimit` values. Most clients are near their full quota, so a few
     /// values serve most responses.
-    repeats: Box<[(ShownFigures, Option<HeaderValue>); REPEATS]>,
+    cache: Box<[(ShownFigures, Option<HeaderValue>); CACHED_VALUES]>,
 }
 
 /// `r` and `t`, which is left out when zero.
@@ -104,7 +117,10 @@ impl Member {
 
 impl Template {
     #[cold]
-    fn new<'a>(statuses: impl Iterator<Item = &'a LimitStatus<'a>>) -> Option<Self> {
+    fn new<'a>(
+        labels: Labels,
+        statuses: impl Iterator<Item = &'a LimitStatus<'a>>,
+    ) -> Option<Self> {
         let (mut members, mut text) = (Vec::new(), Vec::new());
         for status @ LimitStatus { name, tier, policy, .. } in statuses {
             let mut opening = if members.is_empty() { Vec::new() } else { b", ".to_vec() };
@@ -116,14 +132,14 @@ impl Template {
             if window > 0 {
                 push_parameter(&mut text, b";w=", window);
             }
-            if status.counts_seats() {
+            if status.is_in_flight() {
                 text.extend_from_slice(br#";qu="concurrent-requests""#);
             }
             let (name, tier) = (name.as_ref().into(), tier.as_deref().map(Box::from));
             members.push(Member { name, tier, policy: *policy, opening, rate });
         }
-        let repeats = Box::new([const { ((0, 0), None) }; REPEATS]);
-        Some(Self { members, policy_field: lasting_value(&text)?, text, repeats })
+        let cache = Box::new([const { ((0, 0), None) }; CACHED_VALUES]);
+        Some(Self { labels, members, policy_field: interned_value(&text)?, text, cache })
     }
 
     #[inline(always)]
@@ -131,17 +147,18 @@ impl Template {
         &mut self,
         statuses: impl Iterator<Item = &'a LimitStatus<'a>>,
     ) -> Option<HeaderValue> {
-        let Self { members, text, repeats, .. } = self;
-        let mut said = members.iter().zip(statuses).map(|(member, it)| (member, &it.decision));
+        let Self { labels, members, text, cache, .. } = self;
+        let mut results = members.iter().zip(statuses).map(|(member, it)| (member, &it.decision));
         if members.len() > 1 {
-            return spell(
+            return serialize(
                 text,
-                said.map(|(member, it)| (member, member.figures(it, it.remaining()))),
+                labels,
+                results.map(|(member, it)| (member, member.figures(it, it.remaining()))),
             );
         }
-        let (member, decision) = said.next()?;
+        let (member, decision) = results.next()?;
         let remaining = decision.remaining();
-        let (seen, value) = &mut repeats[remaining as usize % REPEATS];
+        let (seen, value) = &mut cache[remaining as usize % CACHED_VALUES];
         // A bucket's `t` follows from its `r`, unless that is zero.
         let is_known =
             seen.0 == remaining && remaining > 0 && member.policy.algorithm().is_bucket();
@@ -149,10 +166,10 @@ impl Template {
         if *seen != only.1 {
             // Keeping a value costs more than making one, so figures must first come twice.
             (*seen, *value) = (only.1, None);
-            return spell(text, once(only));
+            return serialize(text, labels, once(only));
         }
         if value.is_none() {
-            *value = spell(text, once(only));
+            *value = serialize(text, labels, once(only));
         }
         value.clone()
     }
@@ -171,9 +188,9 @@ impl Template {
 }
 
 /// A value that is cloned without a reference count, because its text is never freed. Once
-/// [`LASTING`] texts are kept so, an ordinary one.
-fn lasting_value(text: &[u8]) -> Option<HeaderValue> {
-    static KEPT: [OnceLock<String>; LASTING] = [const { OnceLock::new() }; LASTING];
+/// [`MAX_INTERNED`] texts are kept so, an ordinary one.
+fn interned_value(text: &[u8]) -> Option<HeaderValue> {
+    static KEPT: [OnceLock<String>; MAX_INTERNED] = [const { OnceLock::new() }; MAX_INTERNED];
     let (ordinary, text) = (HeaderValue::from_bytes(text).ok()?, str::from_utf8(text).ok()?);
     let mut kept = KEPT.iter().map(|place| place.get_or_init(|| text.into()));
     Some(kept.find(|kept| *kept == text).map_or(ordinary, |kept| HeaderValue::from_static(kept)))
@@ -181,22 +198,23 @@ fn lasting_value(text: &[u8]) -> Option<HeaderValue> {
 
 /// A `RateLimit` value, by way of the buffer `text`.
 #[inline]
-fn spell<'a>(
+fn serialize<'a>(
     text: &mut Vec<u8>,
+    labels: &Labels,
     members: impl Iterator<Item = (&'a Member, ShownFigures)>,
 ) -> Option<HeaderValue> {
     text.clear();
     for (member, (remaining, refill)) in members {
         text.extend_from_slice(&member.opening);
-        push_parameter(text, b";r=", remaining);
+        push_parameter(text, &labels.remaining, remaining);
         if refill > 0 {
-            push_parameter(text, b";t=", refill);
+            push_parameter(text, &labels.window, refill);
         }
     }
     HeaderValue::from_bytes(text).ok()
 }
 
-/// Takes each `t` above `retry_after` out of a `RateLimit` value that [`spell`] made. It is
+/// Takes each `t` above `retry_after` out of a `RateLimit` value that [`serialize`] made. It is
 /// optional, and may not be later than `Retry-After`.
 pub(in crate::http) fn drop_refills_after(retry_after: u64, field: &mut HeaderValue) {
     let text = field.as_bytes();
@@ -206,7 +224,7 @@ pub(in crate::http) fn drop_refills_after(retry_after: u64, field: &mut HeaderVa
         match rest {
             [b'\\', ..] => at += 1,
             [b'"', ..] => is_quoted = !is_quoted,
-            [b';', b't', b'=', after @ ..] if !is_quoted => {
+            [b';', b't' | b'w', b'=', after @ ..] if !is_quoted => {
                 let digits = after.iter().take_while(|byte| byte.is_ascii_digit());
                 let refill = digits.clone().fold(0, |sum, it| sum * 10 + u64::from(it - b'0'));
                 if refill > retry_after {

@@ -12,7 +12,7 @@ pub(in crate::http) fn unused_name(name: &str, taken: &[impl AsRef<str>]) -> Opt
 
 /// Renames the members of `fields` that have the name of one in an inner layer's lines.
 #[cold]
-pub(super) fn set_apart<'a>(
+pub(super) fn deduplicate<'a>(
     mut fields: [&mut HeaderValue; 2],
     inner: impl Iterator<Item = &'a HeaderValue>,
 ) {

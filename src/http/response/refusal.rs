@@ -16,7 +16,7 @@ use crate::http::key::head::RequestHead;
 use crate::http::key::refused;
 use crate::{Decision, Outcome};
 
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(in crate::http) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
@@ -71,13 +71,14 @@ pub struct Refusal<'a> {
     cause: RefusalCause,
     decision: Option<Decision>,
     statuses: &'a [LimitStatus<'a>],
+    is_dry_run: bool,
     /// Only read, so a panic cannot leave it broken.
-    asked: AssertUnwindSafe<Asked<'a>>,
+    source: AssertUnwindSafe<RuleOutcomes<'a>>,
 }
 
 /// A request, a layer's rules, and what each of those said by its position.
 #[derive(Clone, Copy)]
-pub(in crate::http) struct Asked<'a> {
+pub(in crate::http) struct RuleOutcomes<'a> {
     pub request: &'a RequestHead<'a>,
     pub rules: &'a [Rule],
     pub outcomes: &'a [(usize, Outcome)],
@@ -85,26 +86,36 @@ pub(in crate::http) struct Asked<'a> {
 
 impl<'a> Refusal<'a> {
     pub(in crate::http) fn by_limit(
-        asked: Asked<'a>,
+        source: RuleOutcomes<'a>,
         decision: Decision,
         statuses: &'a [LimitStatus<'a>],
     ) -> Self {
         let no_rate_refused =
-            || statuses.iter().all(|it| it.decision.is_allowed() || it.counts_seats());
+            || statuses.iter().all(|it| it.decision.is_allowed() || it.is_in_flight());
         let cause = match decision.outcome() {
             Outcome::Limited
-                if statuses.iter().any(LimitStatus::counts_seats) && no_rate_refused() =>
+                if statuses.iter().any(LimitStatus::is_in_flight) && no_rate_refused() =>
             {
                 RefusalCause::InFlight
             }
             outcome => RefusalCause::Limit(outcome),
         };
-        Self { cause, decision: Some(decision), statuses, asked: AssertUnwindSafe(asked) }
+        let source = AssertUnwindSafe(source);
+        Self { cause, decision: Some(decision), statuses, is_dry_run: false, source }
     }
 
-    pub(in crate::http) fn unasked(request: &'a RequestHead<'a>, cause: RefusalCause) -> Self {
-        let asked = AssertUnwindSafe(Asked { request, rules: &[], outcomes: &[] });
-        Self { cause, decision: None, statuses: &[], asked }
+    pub(in crate::http) fn without_key(request: &'a RequestHead<'a>, cause: RefusalCause) -> Self {
+        let source = AssertUnwindSafe(RuleOutcomes { request, rules: &[], outcomes: &[] });
+        Self { cause, decision: None, statuses: &[], is_dry_run: false, source }
+    }
+
+    pub(in crate::http) fn in_dry_run(self, is_dry_run: bool) -> Self {
+        Self { is_dry_run, ..self }
+    }
+
+    /// Whether only a dry run would refuse the request, so that it goes on all the same.
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
     }
 
     /// 429 over a limit, 503 if the limiter is full or unavailable, 400 for a missing or malformed
@@ -128,11 +139,14 @@ impl<'a> Refusal<'a> {
     ///
     /// This runs the rule's closure again, so a hook that does not ask pays nothing.
     pub fn key<K: ToOwned + ?Sized + 'static>(&self) -> Option<K::Owned> {
-        self.refusers().find_map(|rule| refused::key_of::<K>(rule, self.asked.request))
+        self.refusers().find_map(|rule| refused::key_of::<K>(rule, self.source.request))
     }
 
-    /// The [`key`](Self::key) for a log or a count, if it is an address, an integer or text. Text is
-    /// quoted and escaped, so it cannot pass for an address or steer a terminal. It may be a secret.
+    /// The [`key`](Self::key) for a log or a count, if it is an address, an integer or text.
+    ///
+    /// Text may be a secret, such as an API key, so it is shortened to a form that cannot be used:
+    /// `"...f00d"#5c1e9a07`. That has the last four characters of a key with 16 or more, escaped,
+    /// and a hash that tells keys apart until the process ends. `key::<str>()` gives the whole key.
     ///
     /// ```
     /// # use dripgate::{Limiter, http::RateLimitLayer};
@@ -144,12 +158,13 @@ impl<'a> Refusal<'a> {
     /// });
     /// ```
     pub fn key_text(&self) -> Option<String> {
-        self.refusers().find_map(|rule| refused::text_of(rule, self.asked.request))
+        self.refusers().find_map(|rule| refused::text_of(rule, self.source.request))
     }
 
     fn refusers(&self) -> impl Iterator<Item = &Rule> {
-        let refusals = self.asked.outcomes.iter().filter(|(_, said)| *said != Outcome::Allowed);
-        refusals.filter_map(|(position, _)| self.asked.rules.get(*position))
+        let refusals =
+            self.source.outcomes.iter().filter(|(_, outcome)| *outcome != Outcome::Allowed);
+        refusals.filter_map(|(position, _)| self.source.rules.get(*position))
     }
 
     fn violated(&self) -> impl Iterator<Item = &LimitStatus<'a>> {
@@ -263,6 +278,7 @@ impl fmt::Debug for Refusal<'_> {
             .field("cause", &self.cause)
             .field("decision", &self.decision)
             .field("statuses", &self.statuses)
+            .field("dry_run", &self.is_dry_run)
             .finish_non_exhaustive()
     }
 }

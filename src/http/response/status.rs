@@ -24,13 +24,13 @@ impl<'a> LimitStatus<'a> {
     }
 
     /// An in-flight limit is a count without a period, which no real policy is.
-    pub(in crate::http) fn of_seats(name: &'a str, limit: u64, decision: Decision) -> Self {
+    pub(in crate::http) fn in_flight(name: &'a str, limit: u64, decision: Decision) -> Self {
         let policy = Policy::from_words([Algorithm::FixedWindow as u64, limit, 0, limit]);
         Self { name: name.into(), tier: None, policy, decision }
     }
 
     #[inline]
-    pub(in crate::http) fn counts_seats(&self) -> bool {
+    pub(in crate::http) fn is_in_flight(&self) -> bool {
         self.policy.period_ns() == 0 && self.policy.algorithm() == Algorithm::FixedWindow
     }
 

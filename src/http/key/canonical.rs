@@ -23,14 +23,14 @@ const IRREGULAR_SCHEMES: [&str; 13] = [
 
 /// What a header's grammar lets a client vary.
 #[derive(Clone, Copy)]
-pub(super) enum Spelling {
+pub(super) enum Equivalence {
     Exact,
     AnyCase,
     /// The scheme's case, and the number of spaces after it (RFC 9110).
     Credentials,
 }
 
-impl Spelling {
+impl Equivalence {
     pub(super) fn of(name: &HeaderName) -> Self {
         if [AUTHORIZATION, PROXY_AUTHORIZATION].contains(name) {
             Self::Credentials
@@ -43,18 +43,18 @@ impl Spelling {
 
     /// Borrowed if `value` is spelled in the usual way.
     #[inline]
-    pub(super) fn usual(self, value: &str) -> Cow<'_, str> {
+    pub(super) fn canonical(self, value: &str) -> Cow<'_, str> {
         match self {
             Self::AnyCase if value.bytes().any(|byte| byte.is_ascii_uppercase()) => {
                 value.to_ascii_lowercase().into()
             }
-            Self::Credentials => usual_credentials(value),
+            Self::Credentials => canonical_credentials(value),
             _ => value.into(),
         }
     }
 }
 
-fn usual_credentials(value: &str) -> Cow<'_, str> {
+fn canonical_credentials(value: &str) -> Cow<'_, str> {
     let Some((scheme, rest)) = value.split_once([' ', '\t']) else { return value.into() };
     let irregular = IRREGULAR_SCHEMES.iter().find(|known| known.eq_ignore_ascii_case(scheme));
     let regular = scheme.char_indices().map(|(at, letter)| match at {

@@ -74,14 +74,14 @@ impl From<Outcome> for Event {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct RequestCounters {
     /// A thread that ends leaves its counts here, for the next new thread to add to.
     threads: ThreadLocal<CachePadded<[AtomicU64; EVENTS.len()]>>,
     /// Only increments are published, so that rules on one limiter add up.
     published: Mutex<[u64; EVENTS.len()]>,
 }
 
-impl Tally {
+impl RequestCounters {
     #[inline]
     pub(crate) fn count(&self, event: Event) {
         let count = &self.threads.get_or_default()[event as usize];

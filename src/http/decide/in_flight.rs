@@ -1,7 +1,7 @@
-//! A request's seats under the in-flight rules, all or nothing with its rate limits.
+//! A request's permits under the in-flight rules, all or nothing with its rate limits.
 //!
-//! A seat is given back exactly, so seats are taken first and the rates charged afterwards. Both are
-//! peeked before that, so that a flood which one of them refuses never holds the other.
+//! A permit is given back exactly, so permits are taken first and the rates charged afterwards.
+//! Both are peeked before that, so that a flood which one of them refuses never holds the other.
 
 use std::time::Duration;
 
@@ -16,9 +16,9 @@ use crate::limiter::in_flight::Gate;
 use crate::limiter::peek_all;
 use crate::{Decision, Limit, Outcome};
 
-/// The seats that a request needs under one rule.
+/// The permits that a request needs under one rule.
 #[allow(missing_debug_implementations, reason = "a gate has none")]
-pub struct SeatClaim<'a> {
+pub struct PermitRequest<'a> {
     pub(super) gate: &'a Gate,
     pub(super) hash: u64,
     pub(super) weight: u64,
@@ -34,54 +34,51 @@ struct Answer {
 }
 
 /// What a layer's in-flight rules said, and the permits if all of them admitted the request.
-pub(super) struct Seating {
+pub(super) struct InFlightCheck {
     answers: SmallVec<[Answer; 2]>,
     permits: Option<Permits>,
 }
 
-impl Seating {
-    /// Takes the seats of `claims`, which come with their rules' positions. If there is a refusal
+impl InFlightCheck {
+    /// Takes the permits of `wanted`, which come with their rules' positions. If there is a refusal
     /// instead, `limits` have been peeked and must not be charged.
     pub(super) fn take(
-        claims: &[(usize, SeatClaim<'_>)],
+        wanted: &[(usize, PermitRequest<'_>)],
         limits: &mut [Limit<'_>],
         cost: u64,
     ) -> (Self, Option<Decision>) {
         let rates = peek_all(limits, cost).decision();
-        let answers = claims.iter().map(|&(position, SeatClaim { gate, hash, weight })| Answer {
-            position,
-            limit: gate.limit(),
-            weight,
-            decision: gate.peek(hash, weight),
+        let answers = wanted.iter().map(|&(position, PermitRequest { gate, hash, weight })| {
+            Answer { position, limit: gate.limit(), weight, decision: gate.peek(hash, weight) }
         });
-        let mut seating = Self { answers: answers.collect(), permits: None };
-        // Only a request with a seat may start a block: the charge in its way may be that of one
+        let mut in_flight = Self { answers: answers.collect(), permits: None };
+        // Only a request with a permit may start a block: the charge in its way may be that of one
         // which is still running, and about to be refunded.
         let goes_on = rates.is_allowed() || limits.iter().any(Limit::must_record_refusal);
-        if goes_on && seating.answers.iter().all(|it| it.decision.is_allowed()) {
-            seating.permits = seating.enter(claims);
+        if goes_on && in_flight.answers.iter().all(|it| it.decision.is_allowed()) {
+            in_flight.permits = in_flight.enter(wanted);
         }
-        if seating.permits.is_some() {
-            return (seating, None);
+        if in_flight.permits.is_some() {
+            return (in_flight, None);
         }
-        let decisions = seating.answers.iter().map(|it| it.decision);
-        // A seat may be free at any moment, so any rate's wait is longer.
+        let decisions = in_flight.answers.iter().map(|it| it.decision);
+        // A permit may be free at any moment, so any rate's wait is longer.
         let wait = |refusal: &Decision| match refusal.outcome() {
             Outcome::Limited => refusal.retry_after().unwrap_or_default(),
             _ => refusal.retry_after().unwrap_or(Duration::MAX),
         };
         let longest = decisions.chain([rates]).filter(|it| !it.is_allowed()).max_by_key(wait);
-        (seating, longest)
+        (in_flight, longest)
     }
 
-    fn enter(&mut self, claims: &[(usize, SeatClaim<'_>)]) -> Option<Permits> {
-        let entered = claims.iter().zip(&mut self.answers).map(|((_, claim), answer)| {
+    fn enter(&mut self, wanted: &[(usize, PermitRequest<'_>)]) -> Option<Permits> {
+        let entered = wanted.iter().zip(&mut self.answers).map(|((_, claim), answer)| {
             claim.gate.try_enter(claim.hash, claim.weight).map_err(|no| answer.decision = no).ok()
         });
         entered.collect::<Option<_>>().map(Permits::new)
     }
 
-    /// Adds the answers to those of the rate limits, and keeps the seats if `decision` admits.
+    /// Adds the answers to those of the rate limits, and keeps the permits if `decision` admits.
     pub(super) fn conclude<'a>(
         self,
         decision: Decision,
@@ -96,7 +93,7 @@ impl Seating {
             let remaining = answer.decision.remaining().saturating_sub(taken);
             let figures = Figures { remaining, ..Figures::default() };
             let decision = Decision::new(answer.decision.outcome(), figures);
-            LimitStatus::of_seats(rules[answer.position].name(), answer.limit, decision)
+            LimitStatus::in_flight(rules[answer.position].name(), answer.limit, decision)
         }));
         permits
     }
