@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::algorithm::{Figures, Gauge, Outcome, Params, with_gauge};
+use crate::policy::Algorithm;
 
 /// Whether a call may go, and where its key stands afterwards.
 ///
@@ -25,18 +26,15 @@ use crate::algorithm::{Figures, Gauge, Outcome, Params, with_gauge};
 pub struct Decision {
     outcome: Outcome,
     degraded: bool,
-    detail: Detail,
+    /// The figures take divisions and most callers read none, so a check keeps their inputs, and
+    /// its algorithm here. `None` if `words` are the figures themselves.
+    deferred: Option<Algorithm>,
+    calendar: u32,
+    words: [u64; 7],
 }
 
-#[derive(Clone, Copy)]
 enum Detail {
-    /// The figures take divisions and most callers read none, so a check keeps their inputs.
-    Deferred {
-        params: Params,
-        state: u64,
-        now: u64,
-        cost: u64,
-    },
+    Deferred { params: Params, state: u64, now: u64, cost: u64 },
     Known(Figures),
 }
 
@@ -50,12 +48,53 @@ impl Decision {
         now: u64,
         cost: u64,
     ) -> Self {
-        Self { outcome, degraded: false, detail: Detail::Deferred { params, state, now, cost } }
+        let Params { algorithm, origin, scale, unit, capacity, quotient } = params;
+        let words = [origin, scale, unit, capacity, state, now, cost];
+        Self {
+            outcome,
+            degraded: false,
+            deferred: Some(algorithm),
+            calendar: quotient as u32,
+            words,
+        }
     }
 
     #[inline]
     pub(crate) const fn new(outcome: Outcome, figures: Figures) -> Self {
-        Self { outcome, degraded: false, detail: Detail::Known(figures) }
+        let Figures { limit, used, remaining, retry_after, reset_after, refill_after, delay } =
+            figures;
+        let words = [limit, used, remaining, retry_after, reset_after, refill_after, delay];
+        Self { outcome, degraded: false, deferred: None, calendar: 0, words }
+    }
+
+    #[inline(always)]
+    fn detail(&self) -> Detail {
+        let Some(algorithm) = self.deferred else {
+            let [limit, used, remaining, retry_after, reset_after, refill_after, delay] =
+                self.words;
+            let figures =
+                Figures { limit, used, remaining, retry_after, reset_after, refill_after, delay };
+            return Detail::Known(figures);
+        };
+        let [origin, scale, unit, capacity, state, now, cost] = self.words;
+        let quotient = Params::quotient(algorithm, scale, self.calendar.into());
+        Detail::Deferred {
+            params: Params { algorithm, origin, scale, unit, capacity, quotient },
+            state,
+            now,
+            cost,
+        }
+    }
+
+    /// The time of a plain check.
+    #[inline(always)]
+    pub(crate) fn time(&self) -> Option<u64> {
+        let has_time = self.deferred.is_some_and(Algorithm::fits_a_word);
+        if let (Detail::Deferred { now, .. }, true) = (self.detail(), has_time) {
+            Some(now)
+        } else {
+            None
+        }
     }
 
     /// A decision that has no figures.
@@ -96,7 +135,7 @@ impl Decision {
             },
             ..Figures::default()
         };
-        Self { outcome, detail: Detail::Known(figures), ..self }
+        Self { degraded: self.degraded, ..Self::new(outcome, figures) }
     }
 
     /// Whether the call was admitted. From a check, `true` always means "go now"; from a
@@ -104,6 +143,26 @@ impl Decision {
     #[inline]
     pub const fn is_allowed(&self) -> bool {
         matches!(self.outcome, Outcome::Allowed)
+    }
+
+    /// The decision as an error if it is a refusal, for use with `?`.
+    ///
+    /// ```
+    /// use dripgate::{Decision, Limiter};
+    ///
+    /// fn greet(limiter: &Limiter<str>, name: &str) -> Result<String, Decision> {
+    ///     limiter.check(name).into_result()?;
+    ///     Ok(format!("Hello, {name}"))
+    /// }
+    ///
+    /// let limiter = Limiter::new("1/min".parse()?);
+    /// assert!(greet(&limiter, "alice").is_ok());
+    /// assert!(greet(&limiter, "alice").is_err());
+    /// # Ok::<(), dripgate::Error>(())
+    /// ```
+    #[inline]
+    pub const fn into_result(self) -> Result<Self, Self> {
+        if self.is_allowed() { Ok(self) } else { Err(self) }
     }
 
     /// Why the call was admitted or refused.
@@ -115,7 +174,7 @@ impl Decision {
     /// The most that can fit: a bucket's burst or a window's count. `u64::MAX` when unlimited.
     #[inline]
     pub fn limit(&self) -> u64 {
-        match &self.detail {
+        match &self.detail() {
             Detail::Known(figures) => figures.limit,
             Detail::Deferred { params, .. } => params.capacity,
         }
@@ -125,7 +184,7 @@ impl Decision {
     /// [`charge`](crate::Limiter::charge) or a fall in the limit it can be more than the limit.
     /// Nothing is counted under `unlimited` or `blocked`.
     pub fn used(&self) -> u64 {
-        match &self.detail {
+        match &self.detail() {
             Detail::Known(figures) => figures.used,
             Detail::Deferred { params, state, now, .. } => {
                 with_gauge!(params, *state, *now, |gauge| gauge.used())
@@ -136,7 +195,7 @@ impl Decision {
     /// The cost that still fits: `u64::MAX` when unlimited.
     #[inline]
     pub fn remaining(&self) -> u64 {
-        match &self.detail {
+        match &self.detail() {
             Detail::Known(figures) => figures.remaining,
             Detail::Deferred { params, state, now, .. } => {
                 with_gauge!(params, *state, *now, |gauge| gauge.remaining())
@@ -147,7 +206,7 @@ impl Decision {
     /// How long until the same call passes, if nothing else is charged meanwhile. `None` when the
     /// call was admitted or waiting cannot help.
     pub fn retry_after(&self) -> Option<Duration> {
-        let nanos = match &self.detail {
+        let nanos = match &self.detail() {
             Detail::Known(figures) => figures.retry_after,
             Detail::Deferred { params, state, now, cost } if self.outcome == Outcome::Limited => {
                 with_gauge!(params, *state, *now, |gauge| Figures::retry_after(&gauge, *now, *cost))
@@ -159,7 +218,7 @@ impl Decision {
 
     /// How long until the key equals a new one.
     pub fn reset_after(&self) -> Duration {
-        Duration::from_nanos(match &self.detail {
+        Duration::from_nanos(match &self.detail() {
             Detail::Known(figures) => figures.reset_after,
             Detail::Deferred { params, state, now, .. } => {
                 with_gauge!(params, *state, *now, |gauge| Figures::reset_after(&gauge, *now))
@@ -169,7 +228,7 @@ impl Decision {
 
     /// How long until [`remaining`](Self::remaining) next rises; zero when it is at its highest.
     pub fn refill_after(&self) -> Duration {
-        Duration::from_nanos(match &self.detail {
+        Duration::from_nanos(match &self.detail() {
             Detail::Known(figures) => figures.refill_after,
             Detail::Deferred { params, state, now, .. } => {
                 with_gauge!(params, *state, *now, |gauge| Figures::refill_after(&gauge, *now))
@@ -180,10 +239,8 @@ impl Decision {
     /// How long a reservation must wait for its turn. Zero for every other call.
     #[inline]
     pub const fn delay(&self) -> Duration {
-        match &self.detail {
-            Detail::Known(figures) => Duration::from_nanos(figures.delay),
-            Detail::Deferred { .. } => Duration::ZERO,
-        }
+        let [.., delay] = self.words;
+        Duration::from_nanos(if self.deferred.is_none() { delay } else { 0 })
     }
 
     /// Whether a shared limit's server was away, so that a fallback decided.

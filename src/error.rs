@@ -33,10 +33,12 @@ pub enum ErrorKind {
     CannotCarryOver,
     /// The server that keeps a shared limit could not be reached, or refused the command.
     Unavailable,
-    /// There is no room for another block, or for the usage of keys that change tier.
+    /// There is no room for another block, or for a key that is listed or moved.
     TableFull,
     /// A save is cut short, damaged, newer, or not this limiter's.
     InvalidSave,
+    /// A file holds usage that the limiter did not restore, so saving over it could lose that.
+    SaveConflict,
     /// A save could not be read or written.
     Io,
 }

@@ -70,7 +70,7 @@ pub use limiter::tiers::{
 };
 pub use limiter::wait::Wait;
 pub use limiter::{
-    Builder, DirectLimiter, Lease, Limit, Limiter, Meter, MeterState, Receipt, Verdict,
+    Builder, DirectLimiter, Lease, Limit, Limiter, Meter, MeterState, Receipt, Under, Verdict,
     acquire_all, check_all,
 };
 pub use policy::{Algorithm, Policy};

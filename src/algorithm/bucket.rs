@@ -52,15 +52,22 @@ fn minted(params: &Params, now: u64) -> u64 {
     ((u128::from(elapsed << (64 - FRACTION)) * u128::from(params.scale)) >> 64) as u64
 }
 
-/// Tokens minted from the policy's origin to `now`, in fixed point.
-pub(crate) fn tokens_minted(params: &Params, now: u64) -> u128 {
-    minted_exactly(params, now) / u128::from(params.unit.max(1))
+/// A `position` among the units of `from`, as one among those of `to` that is as many tokens from
+/// what has been minted at `time`. Whole tokens stay exact, and the rest is rounded down.
+pub(crate) fn locate(from: &Params, to: &Params, position: i128, time: u64) -> i128 {
+    let (old, new) = (minted_exactly(from, time), minted_exactly(to, time));
+    let (old_unit, new_unit) = (u128::from(from.unit.max(1)), u128::from(to.unit));
+    let ahead = (position - (old >> FRACTION) as i128).clamp(-(1 << 64), 1 << 64);
+    let (tokens, over) = (ahead.div_euclid(old_unit as i128), ahead.rem_euclid(old_unit as i128));
+    let over = ((over as u128) << FRACTION).saturating_sub(old % (1 << FRACTION));
+    let over = over / old_unit * new_unit + over % old_unit * new_unit / old_unit;
+    ((new + over) >> FRACTION) as i128 + tokens * new_unit as i128
 }
 
 pub(crate) struct BucketGauge {
     params: Params,
     now: u64,
-    pub(super) minted: u64,
+    pub minted: u64,
     /// Never below `minted`: idle time earns no more than a full bucket.
     pub full_at: u64,
 }
@@ -75,12 +82,15 @@ impl BucketGauge {
         Self { params: *params, now, minted, full_at: select_unpredictable(in_debt, state, minted) }
     }
 
-    /// The same debt in tokens, in the units of `next`, whose origin is `switch`.
-    pub(super) fn carry(params: &Params, state: u64, switch: u64, next: &Params) -> u64 {
-        let debt = (u128::from(state) << FRACTION).saturating_sub(minted_exactly(params, switch));
-        let (from, to) = (u128::from(params.unit.max(1)), u128::from(next.unit));
-        let restated = (debt / from).saturating_mul(to).saturating_add(debt % from * to / from);
-        (restated >> FRACTION).min(MAX_STATE.into()) as u64
+    /// The same debt in tokens, as a state under `next`.
+    pub(super) fn converted(&self, next: &Params) -> u64 {
+        locate(&self.params, next, self.full_at.into(), self.now).min(MAX_STATE.into()) as u64
+    }
+
+    /// The state under `next` that has no tokens left until this one has any.
+    pub(crate) fn empty_as_long(&self, next: &Params) -> u64 {
+        let until = self.room_at(0).unwrap_or(u64::MAX).max(self.now);
+        Self::new(next, 0, until).charged(next.capacity)
     }
 
     #[inline(always)]
@@ -96,18 +106,21 @@ impl BucketGauge {
     /// The largest debt that leaves room for `cost`, which is at most the capacity.
     #[inline(always)]
     fn tolerance(&self, cost: u64) -> u64 {
-        (self.params.capacity - cost) * self.params.unit
+        // It saturates only when one policy's burst is taken in the units of a far slower one.
+        (self.params.capacity - cost).saturating_mul(self.params.unit)
     }
 
-    pub(super) fn units(&self, tokens: impl Into<i128>) -> i128 {
+    pub(crate) fn units(&self, tokens: impl Into<i128>) -> i128 {
         tokens.into().saturating_mul(self.params.unit.into()).min(1 << 120)
     }
 
     /// The first nanosecond by which `units` are minted, or 0 if they already are.
     fn time_of(&self, units: u64) -> Option<u64> {
-        if units <= self.minted {
-            return Some(0);
-        }
+        if units <= self.minted { Some(0) } else { self.time_at(units) }
+    }
+
+    /// The same, also if that is past. `None` beyond the horizon.
+    pub(crate) fn time_at(&self, units: u64) -> Option<u64> {
         let elapsed = (u128::from(units) << FRACTION).div_ceil(self.params.scale.max(1).into());
         (units <= HORIZON).then(|| self.params.origin.saturating_add(elapsed as u64))
     }
@@ -140,9 +153,10 @@ impl Gauge for BucketGauge {
 
     #[inline]
     fn remaining(&self) -> u64 {
-        self.tolerance(0).saturating_sub(self.debt()) / self.params.unit.max(1)
+        self.params.capacity.saturating_sub(self.used())
     }
 
+    #[inline]
     fn used(&self) -> u64 {
         self.debt().div_ceil(self.params.unit.max(1))
     }
@@ -197,30 +211,6 @@ impl WordGauge for BucketGauge {
     }
 }
 
-/// The scale of one policy's units, by which a position is found again after a change of policy.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Axis {
-    /// Tokens minted under all earlier policies, in fixed point.
-    pub minted_before: u128,
-    pub unit: u64,
-}
-
-impl Axis {
-    /// A `position` on the axis `from`, as one on this; negative if it lies before the origin.
-    pub(crate) fn locate(self, from: Self, position: i128) -> i128 {
-        if self == from {
-            return position;
-        }
-        let position = position.clamp(-(1 << 64), 1 << 64);
-        let tokens = -(-position << FRACTION).div_euclid(from.unit.max(1).into());
-        let ahead =
-            tokens.wrapping_add(from.minted_before.wrapping_sub(self.minted_before) as i128);
-        // In two parts, since the product can overflow before its fraction is dropped.
-        let (whole, part) = (ahead >> FRACTION, ahead & ((1 << FRACTION) - 1));
-        whole * i128::from(self.unit) + ((part * i128::from(self.unit)) >> FRACTION)
-    }
-}
-
 impl BucketGauge {
     pub(crate) fn now(&self) -> u64 {
         self.now
@@ -235,14 +225,17 @@ impl BucketGauge {
         if self.is_paced() { cost <= self.params.capacity } else { patience != Patience::Queue }
     }
 
-    /// Where a charge of `cost` made now would end, if there were no debt.
-    pub(crate) fn earliest_end(&self, cost: u64) -> i128 {
-        i128::from(self.minted) + self.units(cost)
-    }
-
-    /// The units of a charge of `tokens` that cannot have refilled yet, whatever else has happened.
-    pub(crate) fn surely_owed(&self, earliest_end: i128, tokens: u64) -> u64 {
-        let unrefilled = (earliest_end - i128::from(self.minted)).min(self.units(tokens));
+    /// The units of a charge of `cost`, made at `time` under `rate`, that cannot have refilled yet
+    /// whatever else has happened. At most `tokens` of them.
+    pub(crate) fn surely_owed(&self, (cost, time): (u64, u64), rate: &Policy, tokens: u64) -> u64 {
+        let mut refilled = i128::from(self.minted.saturating_sub(self.minted_by(time)));
+        if slope_and_unit(rate) != (self.params.scale, self.params.unit) {
+            // Some of the time has passed at each rate.
+            let before = u128::from(self.now.saturating_sub(time)) * u128::from(rate.count());
+            let before = before.saturating_mul(self.params.unit.into());
+            refilled += before.div_ceil(rate.period_ns().max(1).into()).min(1 << 120) as i128;
+        }
+        let unrefilled = (self.units(cost) - refilled).min(self.units(tokens));
         if self.is_saturated() { 0 } else { unrefilled.clamp(0, self.debt().into()) as u64 }
     }
 

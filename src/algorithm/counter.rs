@@ -76,10 +76,16 @@ impl CounterGauge {
         })
     }
 
+    pub(super) fn total(&self) -> u64 {
+        self.previous + self.current
+    }
+
     pub(super) fn refunded(&self, opened: u64, cost: u64) -> u64 {
         let field = CountField::of(&self.params);
         let (mut previous, mut current) = (self.previous, self.current);
         if opened == self.opened() {
+            // A credit may have taken the call's own count in place of an earlier one.
+            previous = field.subtract(previous, cost.saturating_sub(current));
             current = field.subtract(current, cost);
         } else if opened.saturating_add(self.params.scale) == self.opened() {
             previous = field.subtract(previous, cost);
@@ -161,7 +167,7 @@ impl WordGauge for CounterGauge {
     }
 }
 
-#[cfg(any(feature = "tiers", feature = "save"))]
+#[cfg(feature = "save")]
 impl CounterGauge {
     pub(super) fn counts(&self) -> Vec<(u64, u64)> {
         let field = CountField::of(&self.params);

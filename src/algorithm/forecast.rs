@@ -8,14 +8,20 @@ use crate::policy::Algorithm;
 pub(crate) struct Forecast {
     /// When the last of them goes.
     time: u64,
+    /// What `state` is in. Each waiter brings its own limit.
+    layout: Params,
     state: u64,
     /// For a sliding log, the waiters alone: the key's own log may be too long to copy.
     log: Log,
 }
 
 impl Forecast {
-    pub(crate) fn new(state: u64, now: u64) -> Self {
-        Self { time: now, state, log: Log::new() }
+    pub(crate) fn new(layout: Params, state: u64, now: u64) -> Self {
+        Self { time: now, layout, state, log: Log::default() }
+    }
+
+    pub(crate) fn layout(&self) -> Params {
+        self.layout
     }
 
     /// When one more waiter would go, given that it cannot before `earliest`. Its cost is at most

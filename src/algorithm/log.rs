@@ -12,6 +12,7 @@ const MAX_ENTRY_COST: u64 = 1 << 62;
 const NEAR: usize = 4;
 
 /// One key's admitted calls, oldest first.
+#[derive(Default)]
 pub(crate) struct Log {
     entries: Ring,
     /// The running total before the first entry.
@@ -19,22 +20,25 @@ pub(crate) struct Log {
     /// A copy of the last entry. In an empty log, it has expired or is at time zero.
     newest: LogEntry,
     /// At least the entries that refunds have emptied, which stay until memory is short.
-    refunded: usize,
+    refunded: u32,
+    /// Whether a call can be in a later entry than its own.
+    is_coarse: bool,
 }
 
 impl Log {
-    pub(crate) const fn new() -> Self {
-        let newest = LogEntry { time: 0, total: 0 };
-        Self { entries: Ring::new(), dropped: 0, newest, refunded: 0 }
-    }
-
     /// The part of the log that counts at `now`.
     #[inline(always)]
     pub(crate) fn span(&self, params: &Params, now: u64) -> LogGauge<'_> {
+        self.span_after(self.expired(params.scale, now), params)
+    }
+
+    /// The part that does not.
+    #[inline(always)]
+    pub(crate) fn expired(&self, period: u64, now: u64) -> Expired {
         let now = now.max(self.newest.time);
         let (mut first, mut before) = (0, self.dropped);
         // Times are under 2^63 and periods under 2^59.
-        let has_expired = |entry: &LogEntry| entry.time + params.scale <= now;
+        let has_expired = |entry: &LogEntry| entry.time + period <= now;
         while let Some(entry) = self.entries.get(first).filter(has_expired) {
             (first, before) = (first + 1, entry.total);
             if first == NEAR {
@@ -43,18 +47,23 @@ impl Log {
                 break;
             }
         }
-        self.span_from(first, before, params)
+        Expired { first, before }
+    }
+
+    #[inline(always)]
+    pub(crate) fn used(&self, expired: Expired) -> u64 {
+        self.newest.total.wrapping_sub(expired.before)
     }
 
     /// The span of a log that has just forgotten all that has expired.
     #[inline(always)]
     pub(crate) fn unexpired(&self, params: &Params) -> LogGauge<'_> {
-        self.span_from(0, self.dropped, params)
+        self.span_after(Expired { first: 0, before: self.dropped }, params)
     }
 
     #[inline(always)]
-    fn span_from(&self, first: usize, before: u64, params: &Params) -> LogGauge<'_> {
-        let (expired, used) = (Expired { first, before }, self.newest.total.wrapping_sub(before));
+    fn span_after(&self, expired: Expired, params: &Params) -> LogGauge<'_> {
+        let used = self.used(expired);
         LogGauge { log: self, period: params.scale, capacity: params.capacity, expired, used }
     }
 
@@ -120,33 +129,36 @@ impl Log {
         self.newest.time
     }
 
-    /// Takes `cost` back out of the call filed under `time`. If that has no entry of its own but
-    /// `still_counts`, it has been merged into the next.
-    pub(crate) fn refund(&mut self, time: u64, cost: u64, still_counts: bool) {
+    /// Takes `cost` back out of the call filed under `time`, or the later one that it has been merged
+    /// into. What that lacks comes out of the calls before it.
+    pub(crate) fn refund(&mut self, time: u64, mut cost: u64) {
         let index = self.bisect(0, |entry| entry.time < time);
-        if self.entries.get(index).is_some_and(|entry| entry.time == time || still_counts) {
+        let is_there = self.entries.get(index).is_some_and(|it| it.time == time || self.is_coarse);
+        let mut end = index + usize::from(is_there);
+        while cost > 0
+            && let Some(index) = end.checked_sub(1)
+        {
             let held = self.cost_of(index);
             self.entries.lower_from(index, cost.min(held));
-            self.refunded += usize::from(cost >= held);
-            while self.len() > 0 && self.cost_of(self.len() - 1) == 0 {
-                self.entries.drop_back(1);
-            }
-            self.find_newest();
+            self.refunded = self.refunded.saturating_add((cost >= held).into());
+            (cost, end) = (cost.saturating_sub(held), index);
         }
+        while self.len() > 0 && self.cost_of(self.len() - 1) == 0 {
+            self.entries.drop_back(1);
+        }
+        self.find_newest();
     }
 
-    /// Takes `cost` back out of the latest calls.
-    pub(crate) fn credit(&mut self, mut cost: u64) {
-        while let Some(time) = self.latest().filter(|_| cost > 0) {
-            let held = self.cost_of(self.len() - 1);
-            self.refund(time, cost, true);
-            cost = cost.saturating_sub(held);
-        }
+    /// Keeps its memory.
+    pub(crate) fn clear(&mut self) {
+        self.entries.drop_back(self.len());
+        self.refunded = 0;
+        self.find_newest();
     }
 
     /// Frees the entries that refunds have emptied, if they are worth a pass. True if it freed any.
     pub(crate) fn drop_refunded(&mut self) -> bool {
-        if self.refunded > self.len() / 4 {
+        if self.refunded as usize > self.len() / 4 {
             self.merge(0);
         }
         self.len() < self.capacity()
@@ -159,6 +171,7 @@ impl Log {
     pub(crate) fn coarsen(&mut self, spans: usize, now: u64) -> u64 {
         let oldest = self.entries.get(0).map_or(now, |entry| entry.time);
         let length = (now.max(self.newest.time) - oldest).div_ceil(spans.max(1) as u64);
+        self.is_coarse = true;
         self.merge(length.next_power_of_two().ilog2())
     }
 
@@ -228,20 +241,13 @@ impl Log {
     }
 }
 
-#[cfg(any(feature = "tiers", feature = "save"))]
+#[cfg(feature = "save")]
 impl Log {
     /// The time and cost of each entry that counts at `now`.
-    pub(crate) fn counts(&self, params: &Params, now: u64) -> Vec<(u64, u64)> {
+    pub(crate) fn counts(&self, period: u64, now: u64) -> Vec<(u64, u64)> {
         let entry = |index| Some((self.entries.get(index)?.time, self.cost_of(index)));
-        let counting = self.span(params, now).expired.first..self.len();
+        let counting = self.expired(period, now).first..self.len();
         counting.filter_map(entry).filter(|(_, cost)| *cost > 0).collect()
-    }
-
-    /// Keeps its memory.
-    pub(crate) fn clear(&mut self) {
-        self.entries.drop_back(self.len());
-        self.refunded = 0;
-        self.find_newest();
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) mod log;
 mod params;
 mod request;
 mod ring;
-#[cfg(any(feature = "tiers", feature = "save"))]
+#[cfg(feature = "save")]
 pub(crate) mod standing;
 pub(crate) mod window;
 

@@ -1,12 +1,13 @@
 //! A policy prepared for arithmetic.
 
+use super::Gauge;
 use super::bucket::{self, BucketGauge};
 use super::counter::CounterGauge;
 use super::window::WindowGauge;
 use crate::policy::{Algorithm, Policy, range};
 
 /// A policy and the time from which its states count, reduced to what a check needs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Params {
     pub algorithm: Algorithm,
     /// The time that a state counts from. A calendar window has other uses for this and `quotient`.
@@ -83,31 +84,39 @@ impl Params {
     /// The parameters for `policy`, in force from `start` on a clock with this `anchor`.
     pub(crate) fn new(policy: &Policy, start: u64, anchor: u64) -> Self {
         let (algorithm, period) = (policy.algorithm(), policy.period_ns());
-        let (origin, scale, unit, quotient) = if algorithm.is_bucket() {
+        let (origin, scale, unit) = if algorithm.is_bucket() {
             let (slope, unit) = bucket::slope_and_unit(policy);
-            (start, slope, unit, 0)
+            (start, slope, unit)
         } else if algorithm.is_calendar() {
-            let bits = range::CALENDAR_COUNT_BITS.into();
-            (anchor, policy.shortest_period(), bits, policy.calendar_id().into())
+            (anchor, policy.shortest_period(), range::CALENDAR_COUNT_BITS.into())
         } else if algorithm.fits_a_word() {
             // A period early, so that a window still open at a change of policy has a number.
             let (early, tick) =
                 (start.saturating_sub(period), range::window_tick(algorithm, period));
-            (early - early % tick, period, range::count_bits(policy).into(), u64::MAX / tick)
+            (early - early % tick, period, range::count_bits(policy).into())
         } else {
-            (start, period, 0, 0)
+            (start, period, 0)
         };
+        let quotient = Self::quotient(algorithm, scale, policy.calendar_id().into());
         Self { algorithm, origin, scale, unit, capacity: policy.burst(), quotient }
     }
 
-    /// The parameters `next`, made fit to take over these states.
-    pub(crate) fn carried_to(&self, next: Self) -> Self {
-        // A window's count never gets narrower, or a lower limit would lose what has been used.
-        if self.algorithm.is_bucket() {
-            next
-        } else {
-            Self { unit: next.unit.max(self.unit), ..next }
+    #[inline(always)]
+    pub(crate) fn quotient(algorithm: Algorithm, scale: u64, calendar: u64) -> u64 {
+        use Algorithm::{FixedWindow, FixedWindowFromFirst, SlidingCounter};
+        match algorithm {
+            FixedWindow | FixedWindowFromFirst | SlidingCounter => {
+                u64::MAX / range::window_tick(algorithm, scale)
+            }
+            Algorithm::CalendarWindow => calendar,
+            _ => 0,
         }
+    }
+
+    /// The same layout and rate, under the limit of another policy of the same shape.
+    #[inline(always)]
+    pub(crate) fn limited_by(self, policy: &Policy) -> Self {
+        Self { algorithm: policy.algorithm(), capacity: policy.burst(), ..self }
     }
 
     /// For windows: the whole ticks from the origin to `now`, and the nanoseconds over.
@@ -125,13 +134,23 @@ impl Params {
         if over < tick { (ticks, over) } else { (ticks + 1, over - tick) }
     }
 
-    /// Restates `state`, kept under `self`, for the parameters `next` that took over at `switch`.
-    pub(crate) fn carry(&self, state: u64, switch: u64, next: &Self) -> u64 {
+    /// The usage of `state` at `now`, as a state under `next`, which has the same shape.
+    pub(crate) fn convert(&self, state: u64, now: u64, next: &Self) -> u64 {
         match self.algorithm {
-            Algorithm::SlidingCounter => CounterGauge::new(self, state, switch).restated(next),
+            Algorithm::SlidingCounter => CounterGauge::new(self, state, now).restated(next),
             Algorithm::CalendarWindow => state,
-            algorithm if algorithm.is_bucket() => BucketGauge::carry(self, state, switch, next),
-            _ => WindowGauge::new(self, state, switch).restated(next),
+            algorithm if algorithm.is_bucket() => {
+                BucketGauge::new(self, state, now).converted(next)
+            }
+            _ => WindowGauge::new(self, state, now).restated(next),
+        }
+    }
+
+    /// The cost in the windows that count at `now`, however much of it has faded.
+    pub(crate) fn window_total(&self, state: u64, now: u64) -> u64 {
+        match self.algorithm {
+            Algorithm::SlidingCounter => CounterGauge::new(self, state, now).total(),
+            _ => WindowGauge::new(self, state, now).used(),
         }
     }
 
@@ -149,21 +168,5 @@ impl Params {
             Algorithm::SlidingCounter => CounterGauge::new(self, state, now).refunded(opened, cost),
             _ => WindowGauge::new(self, state, now).refunded(opened, cost),
         }
-    }
-
-    /// The policy that has these parameters, given its count and period.
-    #[inline(always)]
-    pub(crate) fn policy(&self, [count, period_ns]: [u64; 2]) -> Policy {
-        let calendar = if self.algorithm.is_calendar() { self.quotient } else { 0 };
-        Policy::from_words([self.algorithm as u64 | calendar << 8, count, period_ns, self.capacity])
-    }
-
-    pub(crate) fn to_words(self) -> [u64; 6] {
-        [self.algorithm as u64, self.origin, self.scale, self.unit, self.capacity, self.quotient]
-    }
-
-    #[inline(always)]
-    pub(crate) fn from_words([code, origin, scale, unit, capacity, quotient]: [u64; 6]) -> Self {
-        Self { algorithm: Algorithm::from_code(code), origin, scale, unit, capacity, quotient }
     }
 }

@@ -11,23 +11,21 @@ pub(super) struct LogEntry {
     pub total: u64,
 }
 
+#[derive(Default)]
 pub(super) struct Ring {
-    slots: Vec<LogEntry>,
-    head: usize,
-    len: usize,
-    /// A Fenwick tree whose prefix sums are to be taken off the slots' totals. Empty until a refund
-    /// reaches far back.
-    lowered: Vec<u64>,
+    slots: Box<[LogEntry]>,
+    head: u32,
+    len: u32,
+    /// A Fenwick tree whose prefix sums are to be taken off the slots' totals. There is none until a
+    /// refund reaches far back.
+    #[allow(clippy::box_collection, reason = "a million logs each have this field")]
+    lowered: Option<Box<Vec<u64>>>,
 }
 
 impl Ring {
-    pub(super) const fn new() -> Self {
-        Self { slots: Vec::new(), head: 0, len: 0, lowered: Vec::new() }
-    }
-
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        self.len
+        self.len as usize
     }
 
     #[inline(always)]
@@ -36,13 +34,13 @@ impl Ring {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        size_of_val(&*self.slots) + size_of_val(&*self.lowered)
+        size_of_val(&*self.slots) + self.lowered.as_ref().map_or(0, |tree| size_of_val(&tree[..]))
     }
 
     /// Where item `index` lies, for an index up to the capacity.
     #[inline(always)]
     fn place(&self, index: usize) -> usize {
-        let place = self.head.wrapping_add(index);
+        let place = (self.head as usize).wrapping_add(index);
         place.min(place.wrapping_sub(self.capacity()))
     }
 
@@ -54,12 +52,12 @@ impl Ring {
                 std::iter::successors(Some(place), |node| (node & (node + 1)).checked_sub(1));
             nodes.filter_map(|node| tree.get(node)).fold(0, |sum, part| sum.wrapping_add(*part))
         }
-        if self.lowered.is_empty() { 0 } else { prefix_sum(&self.lowered, place) }
+        self.lowered.as_ref().map_or(0, |tree| prefix_sum(tree, place))
     }
 
     #[inline(always)]
     pub(super) fn get(&self, index: usize) -> Option<LogEntry> {
-        let place = (index < self.len).then(|| self.place(index))?;
+        let place = (index < self.len()).then(|| self.place(index))?;
         let LogEntry { time, total } = *self.slots.get(place)?;
         Some(LogEntry { time, total: total.wrapping_sub(self.lowered_at(place)) })
     }
@@ -69,7 +67,7 @@ impl Ring {
     pub(super) fn set(&mut self, index: usize, LogEntry { time, total }: LogEntry) {
         let place = self.place(index);
         let total = total.wrapping_add(self.lowered_at(place));
-        if let Some(slot) = self.slots.get_mut(place).filter(|_| index < self.len) {
+        if let Some(slot) = self.slots.get_mut(place).filter(|_| index < self.len as usize) {
             *slot = LogEntry { time, total };
         }
     }
@@ -77,26 +75,24 @@ impl Ring {
     /// The caller makes room first.
     #[inline(always)]
     pub(super) fn push(&mut self, entry: LogEntry) {
-        debug_assert!(self.len < self.capacity());
+        debug_assert!(self.len() < self.capacity());
         self.len += 1;
-        self.set(self.len - 1, entry);
+        self.set(self.len() - 1, entry);
     }
 
     /// Lowers the totals from item `index` on.
     pub(super) fn lower_from(&mut self, index: usize, amount: u64) {
-        if self.len - index <= FEW {
-            for index in index..self.len {
+        if self.len() - index <= FEW {
+            for index in index..self.len() {
                 let place = self.place(index);
                 self.slots[place].total = self.slots[place].total.wrapping_sub(amount);
             }
             return;
         }
-        if self.lowered.is_empty() {
-            self.lowered = vec![0; self.capacity()];
-        }
-        let (place, head) = (self.place(index), self.head);
+        let (place, head, capacity) = (self.place(index), self.head as usize, self.capacity());
+        let tree = self.lowered.get_or_insert_with(|| Box::new(vec![0; capacity]));
         let mut lower_from_place = |mut node: usize, amount: u64| {
-            while let Some(part) = self.lowered.get_mut(node) {
+            while let Some(part) = tree.get_mut(node) {
                 (*part, node) = (part.wrapping_add(amount), node | (node + 1));
             }
         };
@@ -110,22 +106,23 @@ impl Ring {
 
     #[inline(always)]
     pub(super) fn drop_front(&mut self, count: usize) {
-        let count = count.min(self.len);
-        (self.head, self.len) = (self.place(count), self.len - count);
+        let count = count.min(self.len());
+        (self.head, self.len) = (self.place(count) as u32, self.len - count as u32);
     }
 
     #[inline(always)]
     pub(super) fn drop_back(&mut self, count: usize) {
-        self.len = self.len.saturating_sub(count);
+        self.len = self.len().saturating_sub(count) as u32;
     }
 
     /// Moves to memory for `capacity` items, which is at least the length. False if there is none.
     pub(super) fn resize(&mut self, capacity: usize) -> bool {
         let mut slots = Vec::new();
-        let is_granted = slots.try_reserve_exact(capacity).is_ok();
+        let is_granted =
+            u32::try_from(capacity).is_ok() && slots.try_reserve_exact(capacity).is_ok();
         if is_granted {
             slots.extend((0..capacity).map(|index| self.get(index).unwrap_or_default()));
-            *self = Self { slots, len: self.len, ..Self::new() };
+            *self = Self { slots: slots.into(), len: self.len, ..Self::default() };
         }
         is_granted
     }

@@ -3,9 +3,7 @@
 use super::bucket::BucketGauge;
 use super::counter::CounterGauge;
 use super::window::WindowGauge;
-#[cfg(feature = "tiers")]
-use super::{Gauge, with_gauge};
-use super::{Params, WordGauge};
+use super::{Gauge, Params, WordGauge, with_gauge};
 use crate::policy::Algorithm;
 use crate::policy::range::MAX_STATE;
 
@@ -26,7 +24,6 @@ pub(crate) struct Standing {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Merge {
     /// The two are of different calls.
-    #[cfg(feature = "tiers")]
     Sum,
     /// They may be of the same calls. At every later time, the higher of the two counts.
     Max,
@@ -34,7 +31,6 @@ pub(crate) enum Merge {
 
 impl Standing {
     /// That of a new key after one call.
-    #[cfg(feature = "tiers")]
     pub(crate) fn of_call(params: &Params, cost: u64, now: u64) -> Self {
         match params.algorithm {
             Algorithm::SlidingLog if cost > 0 => {
@@ -54,7 +50,6 @@ impl Standing {
             return self;
         }
         let combine = |one: u128, other| match merge {
-            #[cfg(feature = "tiers")]
             Merge::Sum => one.saturating_add(other),
             Merge::Max => one.max(other),
         };
@@ -89,7 +84,6 @@ impl Standing {
     }
 
     /// The cost that still counts at `now` under `params`.
-    #[cfg(feature = "tiers")]
     pub(crate) fn used(&self, params: &Params, now: u64) -> u64 {
         match params.algorithm {
             Algorithm::SlidingLog => total(self.counts_within(params.scale, now)),
@@ -138,7 +132,7 @@ pub(crate) fn debt_of(units: u64, unit: u64) -> u128 {
     (u128::from(units) << DEBT_FRACTION) / u128::from(unit.max(1))
 }
 
-/// The inverse of [`debt_of`]. It rounds up, so that no chain of moves wears a debt away.
+/// The inverse of [`debt_of`]. It rounds up, so that no chain of saves wears a debt away.
 pub(crate) fn units_of(debt: u128, unit: u64) -> u64 {
     let (whole, part) = ((debt >> DEBT_FRACTION) as u64, u128::from(debt as u64));
     let part = (part * u128::from(unit)).div_ceil(1 << DEBT_FRACTION) as u64;

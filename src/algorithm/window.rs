@@ -174,7 +174,7 @@ impl WordGauge for WindowGauge {
     }
 }
 
-#[cfg(any(feature = "tiers", feature = "save"))]
+#[cfg(feature = "save")]
 impl CountField {
     /// `count` in a window that opened at `start`, as a standing lists it.
     pub(super) fn listed(self, start: u64, count: u64) -> Option<(u64, u64)> {
@@ -182,7 +182,7 @@ impl CountField {
     }
 }
 
-#[cfg(any(feature = "tiers", feature = "save"))]
+#[cfg(feature = "save")]
 impl WindowGauge {
     pub(super) fn counts(&self) -> Vec<(u64, u64)> {
         CountField::of(&self.params).listed(self.opened(), self.count).into_iter().collect()

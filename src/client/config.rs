@@ -103,7 +103,7 @@ impl<B> Config<B> {
         let block = self.block_after(&sent, response).min(self.max_block);
         if !block.is_zero() {
             // The limiter counts a block that it has no room for. The response is good either way.
-            let _ = sent.route.block_for(block);
+            let _ = sent.route.engine.block_for(sent.route.key.hash, block);
         }
         for (rule, receipt) in self.rules.iter().zip(sent.receipts) {
             if let Some(actual) = rule.settle.as_ref().and_then(|settle| settle(response)) {

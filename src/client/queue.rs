@@ -27,7 +27,7 @@ const PROBE_TIMEOUT: u64 = 100_000_000;
 pub(super) type LimitKey = (usize, u64);
 
 pub(super) fn limit_key(route: &Route) -> LimitKey {
-    (Arc::as_ptr(&route.engine()).addr(), route.hash)
+    (Arc::as_ptr(&route.engine).addr(), route.key.hash)
 }
 
 type QueueKey = PerLimit<LimitKey>;

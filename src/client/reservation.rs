@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::algorithm::ledger::Ticket;
 use crate::algorithm::{Patience, Request};
 use crate::clock::nanos;
-use crate::engine::{Engine, new_ticket};
+use crate::engine::new_ticket;
 use crate::limiter::Route;
 use crate::limiter::wait::{Progress, Timer};
 use crate::{Algorithm, Decision, Outcome, Receipt, Wait};
@@ -38,7 +38,7 @@ impl Reservation {
     }
 
     pub(super) fn is_blocked(&self) -> bool {
-        self.route.engine().is_blocked(self.route.hash)
+        self.route.is_blocked()
     }
 
     pub(super) fn has_turn(&self) -> bool {
@@ -47,12 +47,12 @@ impl Reservation {
 
     /// Refuses a request that is known to be late, with `ahead` still to be charged before it.
     pub(super) fn is_in_time(&self, ahead: u128, max_wait: Duration) -> Result<(), Decision> {
-        let engine = self.route.engine();
+        let engine = &self.route.engine;
         // A window has no turns to predict, only room or none.
-        let ahead = if engine.policy().algorithm().is_bucket() { ahead } else { 0 };
+        let ahead = if self.route.policy().algorithm().is_bucket() { ahead } else { 0 };
         let cost = self.cost.saturating_add(ahead.try_into().unwrap_or(u64::MAX));
         let patience = Patience::Until(engine.clock().now() + nanos(max_wait));
-        let decision = engine.peek(self.route.hash, Request::Reserve { cost, patience });
+        let decision = engine.peek(self.route.key, Request::Reserve { cost, patience });
         let is_late = self.cost > 0 && decision.retry_after().is_some_and(|wait| wait > max_wait);
         if is_late { Err(decision) } else { Ok(()) }
     }
@@ -64,23 +64,22 @@ impl Reservation {
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Decision>> {
         if self.receipt.is_none() {
-            let engine = self.route.engine();
             let (wait, expected) = match &mut self.wait {
                 Some(waiting) => waiting,
                 None => {
                     if self.cost == 0 {
-                        ready!(self.poll_block(&engine, max_wait, context))?;
+                        ready!(self.poll_block(max_wait, context))?;
                     }
                     let mut wait = Wait::new(self.route.clone(), self.cost);
                     if let Some(max_wait) = max_wait {
                         wait = wait.within(max_wait);
                     }
-                    let expected = self.estimate_ready_time(&engine);
+                    let expected = self.estimate_ready_time();
                     self.wait.insert((wait, expected))
                 }
             };
             let receipt = ready!(Pin::new(wait).poll(context))?;
-            self.is_stale = engine.clock().now() > expected.saturating_add(OVERDUE);
+            self.is_stale = self.route.engine.clock().now() > expected.saturating_add(OVERDUE);
             self.wait = None;
             self.receipt = Some(receipt);
         }
@@ -90,19 +89,19 @@ impl Reservation {
     /// Sits out a block, which a wait for cost 0 would pass.
     fn poll_block(
         &mut self,
-        engine: &Engine,
         max_wait: Option<Duration>,
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Decision>> {
-        let (hash, clock) = (self.route.hash, engine.clock());
+        let Route { engine, key } = &self.route;
+        let clock = engine.clock();
         self.timer.poll(context, |waker| {
             loop {
                 let now = clock.now();
-                let Some(end) = engine.blocked_until(hash, now) else {
+                let Some(end) = engine.blocked_until(key.hash, now) else {
                     return Progress::Done(Ok(()));
                 };
                 if max_wait.is_some_and(|max_wait| nanos(max_wait) < end - now) {
-                    let blocked = engine.peek_n(hash, 0).during_block(Outcome::Blocked, end - now);
+                    let blocked = engine.peek_n(*key, 0).during_block(Outcome::Blocked, end - now);
                     return Progress::Done(Err(blocked));
                 } else if let Some(sleep) =
                     clock.sleep_until(end.min(now + POLL_INTERVAL), new_ticket(), waker)
@@ -121,8 +120,8 @@ impl Reservation {
     /// Trades a stale turn for a place ahead of all who came after `ticket`, and says whether it
     /// did. Unless others have had turns meanwhile, that wait ends at once.
     pub(super) fn renew(&mut self, ticket: Ticket) -> Result<bool, Decision> {
-        let engine = self.route.engine();
-        let policy = engine.policy();
+        let engine = &self.route.engine;
+        let policy = self.route.policy();
         // Such a cost never fits, however often it is waited for.
         let is_above_burst = matches!(policy.algorithm(), Algorithm::TokenBucket | Algorithm::Gcra)
             && self.cost > policy.burst();
@@ -130,10 +129,10 @@ impl Reservation {
             return Ok(false);
         }
         // It queues first, or another waiter would take what the refund frees.
-        let queued = engine.join_queue((self.route.hash, self.cost), ticket, u64::MAX)?;
+        let queued = engine.join_queue((self.route.key, self.cost), ticket, u64::MAX)?;
         let wait = Receipt::single(engine.clone(), queued).wait();
         self.release();
-        self.wait = Some((wait, engine.clock().now()));
+        self.wait = Some((wait, self.route.engine.clock().now()));
         Ok(true)
     }
 
@@ -148,8 +147,9 @@ impl Reservation {
         }
     }
 
-    fn estimate_ready_time(&self, engine: &Engine) -> u64 {
-        let wait = engine.peek_n(self.route.hash, self.cost).retry_after();
+    fn estimate_ready_time(&self) -> u64 {
+        let engine = &self.route.engine;
+        let wait = engine.peek_n(self.route.key, self.cost).retry_after();
         engine.clock().now() + wait.map_or(0, nanos)
     }
 }

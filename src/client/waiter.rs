@@ -50,7 +50,7 @@ impl Waiter {
         max_wait: Option<Duration>,
     ) -> Self {
         Self {
-            clock: reservations[0].route.engine().clock().clone(),
+            clock: reservations[0].route.engine.clock().clone(),
             reservations,
             is_ready: false,
             max_wait,

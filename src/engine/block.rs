@@ -2,125 +2,123 @@
 
 use std::time::Duration;
 
-use super::{Call, Engine};
+use super::decide::Effect;
+use super::word::{Count, Stop};
+use super::{Admitted, Call, Engine, HAS_BLOCKS, Key, Plan};
 use crate::algorithm::{Outcome, Request};
 use crate::clock::nanos;
 use crate::decision::Decision;
 use crate::error::Error;
-use crate::store::Blocks;
 use crate::store::table::Updated;
 use crate::sync::Ordering;
 
 impl Engine {
-    #[inline(always)]
-    pub(super) fn blocks(&self) -> &Blocks {
-        &self.environment.blocks
-    }
-
     /// Allocates the table of blocks, and makes checks look at it.
     pub(crate) fn enable_blocks(&self) -> Result<(), Error> {
-        if !self.terms.version().has_blocks() {
-            self.blocks().prepare()?;
-            self.terms.announce_blocks(&self.environment.changes.lock());
+        if !self.has_blocks() {
+            self.blocks.0.table_or_allocate()?;
+            // Release: publishes the table.
+            self.attention.fetch_or(HAS_BLOCKS, Ordering::Release);
         }
         Ok(())
     }
 
-    /// Not by the version: a lease or a receipt can outlive its tier, whose version is then not told.
     #[inline(always)]
     pub(crate) fn has_blocks(&self) -> bool {
-        self.blocks().table().is_some()
-    }
-
-    /// The length of the block that a refusal starts, if blocks are enabled. Zero for none.
-    pub(crate) fn set_block_when_limited(&self, length: Duration) {
-        // Relaxed: it publishes nothing.
-        self.environment.block_when_limited.store(nanos(length), Ordering::Relaxed);
+        self.attention() & HAS_BLOCKS != 0
     }
 
     pub(crate) fn block_for(&self, hash: u64, length: Duration) -> Result<(), Error> {
         if !length.is_zero() {
             self.enable_blocks()?;
-            let now = self.clock().now();
-            self.blocks().extend(hash, now, now + nanos(length))?;
-            self.reschedule_key(hash);
+            let now = self.clock.now();
+            self.blocks.extend(hash, now, now + nanos(length))?;
+            self.follow_block(hash);
         }
         Ok(())
     }
 
     pub(crate) fn unblock(&self, hash: u64) {
-        self.blocks().lift(hash);
-        self.reschedule_key(hash);
+        self.blocks.lift(hash);
+        self.follow_block(hash);
     }
 
     /// When the key's block ends, if that is after `now`.
     #[inline]
     pub(crate) fn blocked_until(&self, hash: u64, now: u64) -> Option<u64> {
-        self.blocks().end_of(hash).filter(|end| *end > now)
+        self.blocks.end_of(hash).filter(|end| *end > now)
     }
 
     /// The time, and how much longer the key is blocked then. The clock is read only if it has been.
     #[inline]
-    fn block_left(&self, hash: u64, at: Option<u64>) -> Option<(u64, u64)> {
-        let mut end = self.blocks().end_of(hash)?;
+    pub(super) fn block_left(&self, hash: u64, at: Option<u64>) -> Option<(u64, u64)> {
+        let mut end = self.blocks.end_of(hash)?;
         loop {
-            let now = at.unwrap_or_else(|| self.clock().now());
+            let now = at.unwrap_or_else(|| self.clock.now());
             if end > now {
                 return Some((now, end - now));
             }
             // It may have been extended before it ran out.
-            end = self.blocks().end_of(hash).filter(|latest| *latest != end)?;
+            end = self.blocks.end_of(hash).filter(|latest| *latest != end)?;
         }
+    }
+
+    #[inline(never)]
+    pub(super) fn is_blocked_at(&self, hash: u64, at: Option<u64>) -> bool {
+        self.block_left(hash, at).is_some()
     }
 
     #[inline]
     pub(crate) fn is_blocked(&self, hash: u64) -> bool {
-        self.block_left(hash, None).is_some()
+        self.has_blocks() && self.is_blocked_at(hash, None)
     }
 
     /// Has `decide` decide the call unless its key is blocked, and blocks the key if a refusal should.
-    #[inline]
-    pub(super) fn unless_blocked(&self, call: Call, decide: impl FnOnce() -> Decision) -> Decision {
-        match self.block_left(call.hash, call.at) {
-            None if call.charges => self.block_if_limited(call.hash, decide(), call.at),
-            None => decide(),
-            Some((now, left)) => match call.request {
-                Request::Charge(_) => {
-                    let charged = decide();
-                    charged.during_block(charged.outcome(), left)
-                }
-                request => {
-                    let peek = Call { charges: false, at: Some(now), ..call };
-                    let outcome =
-                        if request.least() == 0 { Outcome::Allowed } else { Outcome::Blocked };
-                    self.decide_by_policy(peek, None).during_block(outcome, left)
-                }
-            },
+    pub(super) fn unless_blocked(
+        &self,
+        key: Key,
+        call: Call,
+        decide: impl FnOnce() -> Admitted,
+    ) -> Admitted {
+        let Some((now, left)) = self.block_left(key.hash, call.at) else {
+            let mut decided = decide();
+            if call.charges() {
+                decided.decision = self.block_if_limited(key, decided.decision, call.at);
+            }
+            return decided;
+        };
+        if let Request::Charge(_) = call.request {
+            let Admitted { decision, record } = decide();
+            return Admitted { decision: decision.during_block(decision.outcome(), left), record };
         }
+        let peek = Call { effect: Effect::Peek, at: Some(now), ..call };
+        let Admitted { decision, mut record } = self.decide_by_policy(key, peek, || self.plan(key));
+        let outcome = if call.request.least() == 0 { Outcome::Allowed } else { Outcome::Blocked };
+        record.take();
+        Admitted { decision: decision.during_block(outcome, left), record }
     }
 
-    /// Starts the automatic block, if there is one and `decision` calls for it. It takes no lock:
-    /// the key's first waiter finds the block when its turn comes.
-    #[inline]
+    /// Starts the automatic block, if there is one and `decision` calls for it.
+    #[inline(never)]
     pub(crate) fn block_if_limited(
         &self,
-        hash: u64,
+        key: Key,
         decision: Decision,
         at: Option<u64>,
     ) -> Decision {
         if decision.outcome() != Outcome::Limited || !self.has_blocks() {
             return decision;
         }
-        // Relaxed: see `set_block_when_limited`.
-        let length = self.environment.block_when_limited.load(Ordering::Relaxed);
-        if length == 0 {
+        let length = self.plan(key).block_when_limited;
+        // The key is using its limit as it should, and a block would hold its waiters up.
+        if length == 0 || self.has_waiters(key) {
             return decision;
         }
         // A caller's time must not make other keys' blocks look over.
-        let now = self.clock().now();
+        let now = self.clock.now();
         let start = at.unwrap_or(now);
-        match self.blocks().start(hash, now, (start, start + length)) {
-            Updated::Stored(end, _) => {
+        match self.blocks.start(key.hash, now, (start, start + length)) {
+            Updated::Stored(end) => {
                 decision.during_block(Outcome::Limited, end.saturating_sub(start))
             }
             // Of refusals that race, one starts the block.
@@ -129,9 +127,13 @@ impl Engine {
         }
     }
 
-    /// A waiter's refusal, with the figures of its key and of any block.
-    pub(super) fn refuse_waiter(&self, hash: u64, refusal: Decision) -> Decision {
-        let (refusal, left) = (self.with_standing(hash, refusal), self.block_left(hash, None));
-        left.map_or(refusal, |(_, left)| refusal.during_block(Outcome::Blocked, left))
+    fn has_waiters(&self, key: Key) -> bool {
+        let unlocked = |count: Count<'_>| -> Result<_, Stop> {
+            self.decide_stored(count, Call::with(Effect::Peek, Request::check(0))).map(|_| false)
+        };
+        let plan = || -> Plan { self.plan(key) };
+        let found =
+            self.on_count((key.hash, plan), unlocked, |_, account, _| Ok(account.has_waiters()));
+        found.unwrap_or(false)
     }
 }

@@ -1,252 +1,270 @@
-//! The general path: any request, on any key, whether or not the policy is changing.
+//! The general path: any request, on any key, under any plan.
 
-use super::newcomer::Newcomer;
-use super::record::{BucketReading, Site};
-use super::terms::{Version, View};
-use super::{ChargeRecord, Engine};
-use crate::algorithm::{Figures, Grant, Outcome, Request, WordGauge};
-use crate::algorithm::{grant, per_algorithm, with_gauge};
+use super::account::Account;
+use super::record::Site;
+use super::wait_queue::Wakeups;
+use super::word::{Count, Reading, Stop};
+use super::{Admitted, ChargeRecord, Engine, Key, Plan};
+use crate::algorithm::{ConstantGauge, Figures, Grant, Outcome, Patience, Request, WordGauge};
+use crate::algorithm::{grant, with_gauge};
 use crate::decision::Decision;
-use crate::policy::Algorithm;
-use crate::store::Lookup;
-use crate::store::table::{Snapshot, Vacancy};
-use crate::sync::until_done;
+use crate::store::table::Change;
+
+/// What a call may change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// Nothing.
+    Peek,
+    /// Only what a refusal does: it converts a bucket to a faster rate.
+    Convert,
+    Charge,
+    /// A charge with an account, so that its refund is exact.
+    Receipt,
+    /// A further charge for an earlier call, which converts no bucket.
+    Settle,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
-    pub hash: u64,
     pub request: Request,
-    /// False for a peek.
-    pub charges: bool,
     /// The time, if the caller supplies it.
     pub at: Option<u64>,
+    pub(super) effect: Effect,
 }
 
 impl Call {
     #[inline]
-    pub(crate) fn new(hash: u64, request: Request) -> Self {
-        Self { hash, request, charges: true, at: None }
+    pub(crate) fn new(request: Request) -> Self {
+        Self::with(Effect::Charge, request)
     }
 
     #[inline]
-    pub(super) fn check(hash: u64, cost: u64, at: Option<u64>) -> Self {
-        Self { at, ..Self::new(hash, Request::check(cost)) }
+    pub(super) fn with(effect: Effect, request: Request) -> Self {
+        Self { request, at: None, effect }
     }
 
-    #[inline]
-    pub(crate) fn peek(hash: u64, request: Request) -> Self {
-        Self { charges: false, ..Self::new(hash, request) }
+    pub(super) fn charges(&self) -> bool {
+        !matches!(self.effect, Effect::Peek | Effect::Convert)
     }
+}
+
+/// What a call did to its count.
+#[derive(Clone, Copy)]
+pub(super) struct Decided {
+    pub decision: Decision,
+    /// What it charged, or would have.
+    pub cost: u64,
+    /// See [`Site`].
+    pub time: u64,
+    pub found: Reading,
+    /// The same after any conversion, but before the charge.
+    pub before: Reading,
+    /// The state that it stored, if any.
+    pub after: Option<u64>,
 }
 
 impl Engine {
-    /// Decides `call`, and describes its charge in `record`.
-    pub(crate) fn decide(&self, call: Call, record: Option<&mut ChargeRecord>) -> Decision {
-        if !self.has_blocks() {
-            return self.decide_by_policy(call, record);
-        }
-        self.unless_blocked(call, || self.decide_by_policy(call, record))
+    /// Decides `call`. Its record allows only a prompt refund.
+    pub(crate) fn decide(&self, key: Key, call: Call) -> Admitted {
+        let decide = || self.decide_by_policy(key, call, || self.plan(key));
+        if self.has_blocks() { self.unless_blocked(key, call, decide) } else { decide() }
     }
 
-    /// The same, whether or not the key is blocked.
-    pub(super) fn decide_by_policy(
+    /// Decides `request`, and keeps what an exact refund needs.
+    pub(crate) fn admit(&self, key: Key, request: Request) -> Result<Admitted, Decision> {
+        self.decide(key, Call::with(Effect::Receipt, request)).or_refusal()
+    }
+
+    /// [`admit`](Self::admit) without an account. A bucket can then give back only what cannot have
+    /// refilled.
+    pub(crate) fn admit_without_account(
         &self,
-        call: Call,
-        mut record: Option<&mut ChargeRecord>,
-    ) -> Decision {
-        until_done(|| self.decide_under(&self.view(), call, record.as_deref_mut()))
+        key: Key,
+        request: Request,
+    ) -> Result<Admitted, Decision> {
+        self.decide(key, Call::new(request)).or_refusal()
     }
 
     /// What `request` would be told. Nothing is charged or stored.
-    pub(crate) fn peek(&self, hash: u64, request: Request) -> Decision {
-        self.decide(Call::peek(hash, request), None)
+    pub(crate) fn peek(&self, key: Key, request: Request) -> Decision {
+        self.decide(key, Call::with(Effect::Peek, request)).decision
     }
 
-    pub(crate) fn peek_n(&self, hash: u64, cost: u64) -> Decision {
-        self.peek(hash, Request::check(cost))
+    pub(crate) fn peek_n(&self, key: Key, cost: u64) -> Decision {
+        self.peek(key, Request::check(cost))
     }
 
-    pub(crate) fn charge(&self, hash: u64, cost: u64) -> Decision {
-        let decision = self.decide(Call::new(hash, Request::Charge(cost)), None);
-        if self.accounts.get().is_some() {
-            // So that waiters wait for it, and refunds know when it came.
-            self.serve_key(hash);
+    /// Does what a refusal of `request` does, for a caller that has found it `refused` by a peek.
+    pub(crate) fn follow_refusal(&self, key: Key, request: Request, refused: Decision) -> Decision {
+        match refused.outcome() {
+            Outcome::TableFull => {
+                self.count_table_full(&self.plan(key));
+                refused
+            }
+            Outcome::Limited => {
+                let again = self.decide(key, Call::with(Effect::Convert, request)).decision;
+                self.block_if_limited(key, if again.is_allowed() { refused } else { again }, None)
+            }
+            _ => refused,
         }
-        decision
+    }
+
+    pub(crate) fn charge(&self, key: Key, cost: u64) -> Decision {
+        self.decide(key, Call::new(Request::Charge(cost))).decision
     }
 
     /// Charges as much of `most` as fits now, and returns how much that was.
-    pub(crate) fn take_up_to(&self, hash: u64, most: u64) -> u64 {
-        let mut record = ChargeRecord::default();
-        let _ = self.decide(Call::new(hash, Request::up_to(most)), Some(&mut record));
-        record.cost
+    pub(crate) fn take_up_to(&self, key: Key, most: u64) -> u64 {
+        self.decide(key, Call::new(Request::up_to(most))).record.cost
     }
 
-    /// One attempt at [`decide_by_policy`](Self::decide_by_policy). `None` if it lost a race, or
-    /// `view` has passed.
-    pub(super) fn decide_under(
+    /// Runs `unlocked` on the key's count, or `locked` if that needs the count's account. Either
+    /// runs again if its plan has changed. The error is the plan under which the table is full.
+    pub(super) fn on_count<R>(
         &self,
-        view: &View,
+        (hash, plan): (u64, impl Fn() -> Plan),
+        unlocked: impl Fn(Count<'_>) -> Result<R, Stop>,
+        mut locked: impl FnMut(&Plan, &mut Account, &mut Wakeups) -> Result<R, Stop>,
+    ) -> Result<R, Plan> {
+        loop {
+            let plan = plan();
+            let result = match (!plan.lacks_id()).then(|| unlocked(Count::unlocked(&plan, hash))) {
+                None | Some(Err(Stop::HasAccount)) => {
+                    self.with_account(&plan, hash, |account, wakeups| {
+                        locked(&plan, account, wakeups)
+                    })
+                }
+                Some(result) => result,
+            };
+            match result {
+                Ok(result) => return Ok(result),
+                Err(Stop::Full) => return Err(plan),
+                Err(Stop::Outdated | Stop::HasAccount) => {}
+            }
+        }
+    }
+
+    /// [`decide`](Self::decide), whether or not the key is blocked.
+    #[allow(clippy::result_large_err, reason = "the error is no larger than the result")]
+    pub(super) fn decide_by_policy(
+        &self,
+        key: Key,
         call: Call,
-        mut record: Option<&mut ChargeRecord>,
-    ) -> Option<Decision> {
-        if let Some(record) = &mut record {
-            **record = ChargeRecord::new(call.hash, 0, view.terms.era, Site::Nowhere);
-        }
-        match view.terms.params.algorithm {
-            Algorithm::SlidingLog => self.decide_in_log(view, call, record),
-            Algorithm::Unlimited | Algorithm::Blocked => {
-                let evaluated = Self::evaluate(view, call, 0, 0);
-                if let Some(record) = record {
-                    record.cost = evaluated.grant.cost;
-                }
-                Some(evaluated.decision())
-            }
-            _ => match self.store.find(call.hash, Lookup::Either) {
-                Some(snapshot) => {
-                    self.decide_on(view, call, snapshot, view.open(snapshot.payload()), record)
-                }
-                None => self.decide_for_newcomer(view, call, record),
-            }
-            .map(|evaluated| evaluated.decision()),
-        }
-    }
-
-    /// A plain check of a key that had no word under `version`. Its first attempt is the code of
-    /// [`decide`](Self::decide), compiled for this one request and for each algorithm apart.
-    #[inline(never)]
-    pub(super) fn check_wordless(
-        &self,
-        hash: u64,
-        cost: u64,
-        at: Option<u64>,
-        version: Version,
-    ) -> Decision {
-        let call = || Call::check(hash, cost, at);
-        per_algorithm!(
-            self.terms.steady_algorithm(),
-            |ALGORITHM| if let Some(view) = self.terms.steady(version)
-                && let Some(decided) =
-                    self.decide_for_newcomer(&view.known_as(ALGORITHM), call(), None)
+        plan: impl Fn() -> Plan,
+    ) -> Admitted {
+        let unlocked = |count: Count<'_>| {
+            let stores = !count.plan.params.algorithm.stores_nothing();
+            let opens_account =
+                call.effect == Effect::Receipt && call.request.least() > 0 && stores;
+            // A key over its limit must not be able to hold a lock that other keys need.
+            let effect = if opens_account { Effect::Convert } else { call.effect };
+            let Decided { decision, cost, time, .. } =
+                self.decide_stored(count, Call { effect, ..call })?;
+            if opens_account && decision.outcome() != Outcome::Limited
+                || opens_account && matches!(call.request, Request::Reserve { .. })
             {
-                return decided.decision();
-            },
-            return self.check_in_log(hash, cost, at, version)
-        );
-        self.decide(call(), None)
+                return Err(Stop::HasAccount);
+            }
+            let site = if stores && cost > 0 { Site::Count { time } } else { Site::Nowhere };
+            Ok(Admitted { decision, record: ChargeRecord::new(key, count.plan, cost, site) })
+        };
+        let locked = |plan: &Plan, account: &mut Account, wakeups: &mut Wakeups| {
+            self.decide_in_account(account, (key, plan), call, wakeups)
+        };
+        self.on_count((key.hash, plan), unlocked, locked).unwrap_or_else(|plan| {
+            if call.charges() {
+                self.count_table_full(&plan);
+            }
+            Admitted::uncharged(key, &plan, Decision::table_full(plan.params.capacity))
+        })
     }
 
-    /// The call's time, read after all loads so far. `None` if the policy has moved on (P2).
-    #[inline(always)]
-    pub(super) fn time_under(&self, view: &View, at: Option<u64>) -> Option<u64> {
-        let now = at.unwrap_or_else(|| self.clock().now());
-        self.terms.still(view.version).then_some(now)
+    /// Decides on the count alone, as if the key had neither a block nor waiters.
+    pub(super) fn decide_stored(&self, count: Count<'_>, call: Call) -> Result<Decided, Stop> {
+        let plan = count.plan;
+        if plan.is_log() {
+            return self.decide_in_log(count, call);
+        } else if plan.params.algorithm.stores_nothing() {
+            let Grant { outcome, cost, .. } =
+                grant(&ConstantGauge(plan.params.capacity), call.request);
+            let found = Reading { plan: *plan, state: 0, now: 0, is_stored: false };
+            let decision = Decision::deferred(outcome, plan.params, 0, 0, cost);
+            return Ok(Decided { decision, cost, time: 0, found, before: found, after: None });
+        }
+        let mut decided = None;
+        self.update_word(count, (call.request.least(), call.at), &mut |found| {
+            let Decided { before, after, .. } = decided.insert(self.evaluate(plan, found, call));
+            after.map_or(Change::None, |state| before.put(state))
+        })?;
+        let decided = decided.ok_or(Stop::Outdated)?;
+        let is_untried = decided.cost > 0 && !call.charges() && !decided.found.is_stored;
+        if is_untried && !self.has_room(count, decided.cost, decided.found.now) {
+            return Err(Stop::Full);
+        }
+        Ok(decided)
     }
 
-    #[inline(always)]
-    fn evaluate(view: &View, call: Call, state: u64, now: u64) -> Evaluated<'_> {
-        let (grant, charged) = with_gauge!(&view.terms.params, state, now, |gauge| {
-            let grant = grant(&gauge, call.request);
-            (grant, (call.charges && grant.cost > 0).then(|| gauge.charged(grant.cost)))
+    /// Works a call out against one reading. Nothing is stored yet.
+    fn evaluate(&self, plan: &Plan, found: &Reading, call: Call) -> Decided {
+        let before = self.as_converted(plan, found, call);
+        let (Reading { plan: Plan { params, .. }, state, now, .. }, request) =
+            (before, call.request);
+        let (grant, charged) = with_gauge!(&params, state, now, |gauge| {
+            let grant = grant(&gauge, request);
+            (grant, (call.charges() && grant.cost > 0).then(|| gauge.charged(grant.cost)))
         });
-        Evaluated { view, request: call.request, state, now, grant, charged }
-    }
-
-    /// Decides on a live or pending word that stands for `state`. `None` if it lost a race.
-    #[inline(always)]
-    fn decide_on<'v>(
-        &self,
-        view: &'v View,
-        call: Call,
-        snapshot: Snapshot<'_>,
-        state: u64,
-        record: Option<&mut ChargeRecord>,
-    ) -> Option<Evaluated<'v>> {
-        let now = self.time_under(view, call.at)?;
-        let evaluated = Self::evaluate(view, call, state, now);
-        if let Some(charged) = evaluated.charged {
-            snapshot.replace(charged ^ view.version.seal()).then_some(())?;
-            if let Some(record) = record {
-                let (slot, cost) = (snapshot.id(), evaluated.grant.cost);
-                let before = BucketReading { slot: Some(slot), state, now };
-                record.cost = cost;
-                record.site = if view.terms.params.algorithm.is_bucket() {
-                    let earliest_end = before.gauge(view).earliest_end(cost);
-                    Site::Bucket { before, axis: view.terms.axis(), earliest_end }
-                } else {
-                    Site::Window { slot, opened: view.terms.params.window_of(state, now) }
-                };
-            }
-        }
-        Some(evaluated)
-    }
-
-    #[inline(always)]
-    fn decide_for_newcomer<'v>(
-        &self,
-        view: &'v View,
-        call: Call,
-        record: Option<&mut ChargeRecord>,
-    ) -> Option<Evaluated<'v>> {
-        let (table, hash) = (self.store.table()?, call.hash);
-        let now = call.at.unwrap_or_else(|| self.clock().glance());
-        let floor = &self.environment.floor;
-        let evaluated = Self::evaluate(view, call, floor.new_state(view), now);
-        if evaluated.grant.cost == 0 {
-            return self.terms.still(view.version).then_some(evaluated);
-        }
-        let newcomer = Newcomer { table, view, hash, now };
-        let vacancy = self.vacancy(newcomer, self.settings().store.when_full)?;
-        match vacancy {
-            Vacancy::Full => {
-                if call.charges {
-                    table.count_refusal();
-                }
-                return Some(Evaluated { grant: Grant::refused(Outcome::TableFull), ..evaluated });
-            }
-            _ if !call.charges => return Some(evaluated),
-            _ => {}
-        }
-        let pending = self.claim(newcomer, vacancy)?;
-        // Anew: a twin may have come, recovered and gone since `now`. A new key is refused at no
-        // time, so like any admission this needs no fence.
-        let now = call.at.unwrap_or_else(|| self.clock().glance());
-        let (call, state) = (Call { at: Some(now), ..call }, floor.new_state(view));
-        let decided = self.decide_on(view, call, pending, state, record);
-        if decided.is_none_or(|decided| decided.charged.is_none()) {
-            table.cancel(&pending);
-        }
-        decided
-    }
-}
-
-/// A request worked out against one state, before anything is stored. Unlike a decision, it stays
-/// in registers.
-#[derive(Clone, Copy)]
-struct Evaluated<'a> {
-    view: &'a View,
-    request: Request,
-    state: u64,
-    now: u64,
-    grant: Grant,
-    /// The state to store, if the call changes it.
-    charged: Option<u64>,
-}
-
-impl Evaluated<'_> {
-    #[inline(always)]
-    fn decision(&self) -> Decision {
-        let Self { view, request, now, grant, .. } = *self;
-        let (params, state) = (view.terms.params, self.charged.unwrap_or(self.state));
-        match request {
-            _ if grant.outcome == Outcome::TableFull => Decision::table_full(params.capacity),
+        let stays_converted = call.effect != Effect::Peek
+            && !before.plan.reads_as(&found.plan)
+            && !found.has_recovered()
+            && (plan.is_bucket() || found.plan.owner.evicts && !before.plan.owner.evicts);
+        let shown = charged.unwrap_or(state);
+        let decision = match request {
             Request::Reserve { .. } => {
-                let figures = with_gauge!(&params, state, now, |gauge| Figures::read(
-                    &gauge, now, request, grant
-                ));
-                Decision::new(grant.outcome, figures)
+                let read =
+                    with_gauge!(&params, shown, now, |it| Figures::read(&it, now, request, grant));
+                Decision::new(grant.outcome, read)
             }
-            _ => Decision::deferred(grant.outcome, params, state, now, request.least()),
-        }
+            _ => Decision::deferred(grant.outcome, params, shown, now, request.least()),
+        };
+        let time = if plan.is_bucket() { now } else { params.window_of(state, now) };
+        let after = charged.or(stays_converted.then_some(state));
+        Decided { decision, cost: grant.cost, time, found: *found, before, after }
     }
+
+    /// The count as `call` has it: under the call's plan, or still under the one that it was in (P2).
+    fn as_converted(&self, plan: &Plan, found: &Reading, call: Call) -> Reading {
+        if found.plan.reads_as(plan) {
+            return *found;
+        }
+        // Fewer bits could lose a count.
+        let is_wide_enough = !plan.is_bucket() && plan.params.unit >= found.plan.params.unit;
+        if is_wide_enough || found.has_recovered() {
+            return found.converted(plan);
+        } else if matches!(call.effect, Effect::Peek | Effect::Settle) {
+            return *found;
+        } else if plan.is_bucket() && plan.is_faster_than(&found.plan) {
+            return found.converted(plan);
+        } else if plan.is_bucket() && call.charges() && slows_down(found, call.request) {
+            // A reservation can be admitted deep in debt. That part takes no longer than it would have.
+            let converted = found.converted(plan);
+            let state = converted.state.min(found.bucket().empty_as_long(&plan.params));
+            return Reading { state, ..converted };
+        }
+        let needs_protection = found.plan.owner.evicts && !plan.owner.evicts;
+        let protected = needs_protection.then(|| self.protected(&found.plan)).flatten();
+        protected.map_or(*found, |protected| found.converted(&protected.limited_as(plan)))
+    }
+}
+
+/// Whether `request` converts a bucket to a rate that is no faster. A debt that only the faster rate
+/// allowed is first paid at that rate.
+fn slows_down(found: &Reading, request: Request) -> bool {
+    let granted = grant(&found.bucket(), request);
+    granted.cost > 0
+        && match request {
+            Request::Charge(_) => found.used() <= found.plan.params.capacity,
+            // A waiter converts it when its turn comes.
+            Request::Reserve { patience: Patience::Until(_), .. } => granted.at <= Some(found.now),
+            _ => true,
+        }
 }

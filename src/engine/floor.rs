@@ -6,48 +6,74 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::terms::View;
+use crate::algorithm::Params;
+#[cfg(feature = "calendar")]
 use crate::policy::range::CALENDAR_COUNT_BITS;
 
-const NUMBER_BITS: u32 = u64::BITS - CALENDAR_COUNT_BITS;
-
-/// An era above a window's number. Relaxed: it is raised before a slot is taken, and the slot's
-/// word carries it to whoever then misses the key.
+/// The Unix time at which that window ended. Relaxed: it is raised before a slot is taken, and the
+/// slot carries it to whoever then misses the key.
 #[derive(Default)]
 pub(crate) struct Floor(AtomicU64);
 
 impl Floor {
-    /// The first window that a new key may count in.
-    #[inline]
-    pub(super) fn number(&self, view: &View) -> u64 {
-        let word = self.0.load(Relaxed);
-        if word >> NUMBER_BITS == view.terms.era { word % (1 << NUMBER_BITS) } else { 0 }
-    }
-
-    #[inline]
-    pub(super) fn raise_to(&self, number: u64, view: &View) {
-        if number > self.number(view) {
-            self.0.fetch_max(view.terms.era << NUMBER_BITS | number, Relaxed);
-        }
-    }
-
-    /// The floor that lets a recovered `state` be forgotten at `now`.
-    #[inline]
-    pub(super) fn above(state: u64, view: &View, now: u64) -> u64 {
-        state.div_ceil(1 << CALENDAR_COUNT_BITS).min(view.terms.params.window_of(0, now))
+    pub(super) fn clear(&self) {
+        self.0.store(0, Relaxed);
     }
 
     /// Whether a clock that showed this window can have been right.
     #[cfg(feature = "save")]
-    pub(crate) fn is_believable(number: u64, params: &crate::algorithm::Params, now: u64) -> bool {
+    pub(crate) fn is_believable(number: u64, params: &Params, now: u64) -> bool {
         let ahead = number.saturating_sub(params.window_of(0, now));
         ahead.saturating_mul(params.scale) <= crate::policy::range::CALENDAR_FARTHEST_AHEAD
     }
 
+    /// Lets a recovered `state` be forgotten at `now`.
+    #[inline]
+    pub(super) fn raise_above(&self, _state: u64, _params: &Params, _now: u64) {
+        #[cfg(feature = "calendar")]
+        if _params.algorithm.is_calendar() {
+            let after = _state.div_ceil(1 << CALENDAR_COUNT_BITS);
+            self.raise_to(after.min(_params.window_of(0, _now)), _params);
+        }
+    }
+
+    /// Makes this the first window that a new key may count in.
+    #[cfg(any(feature = "calendar", feature = "save"))]
+    pub(super) fn raise_to(&self, _number: u64, _params: &Params) {
+        #[cfg(feature = "calendar")]
+        if let Some(start) = _params.unix_start(_number).filter(|it| *it > self.0.load(Relaxed)) {
+            self.0.fetch_max(start, Relaxed);
+        }
+    }
+
     /// The state of a key that has no word. Like any other, it moves on to a later window.
     #[inline(always)]
-    pub(super) fn new_state(&self, view: &View) -> u64 {
-        let is_calendar = view.terms.params.algorithm.is_calendar();
-        if is_calendar { self.number(view) << CALENDAR_COUNT_BITS } else { 0 }
+    pub(super) fn new_state(&self, _params: &Params, _now: u64) -> u64 {
+        #[cfg(feature = "calendar")]
+        if _params.algorithm.is_calendar() {
+            let number = _params.number_if_ahead(self.0.load(Relaxed), _now);
+            return number.map_or(0, |number| number << CALENDAR_COUNT_BITS);
+        }
+        0
+    }
+}
+
+/// The seam that the floor needs, in Unix times.
+#[cfg(feature = "calendar")]
+impl Params {
+    fn calendar_for_floor(&self) -> Option<&'static crate::policy::calendar::Calendar> {
+        crate::policy::calendar::Calendar::with_id(self.quotient as _)
+    }
+
+    fn unix_start(&self, number: u64) -> Option<u64> {
+        Some(self.calendar_for_floor()?.start_of(number))
+            .filter(|it| *it <= crate::clock::END_OF_TIME)
+    }
+
+    /// The window that holds a Unix time, if the wall clock shows an earlier one at `now`.
+    #[inline(always)]
+    fn number_if_ahead(&self, unix: u64, now: u64) -> Option<u64> {
+        let shown = now.saturating_add_signed(crate::clock::wall::lead(self.origin, now));
+        Some(self.calendar_for_floor().filter(|_| unix > shown)?.number_at(unix))
     }
 }

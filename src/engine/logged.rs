@@ -1,74 +1,114 @@
 //! Calls under a sliding log, which has a locked shard in place of a word.
 
-use super::record::Site;
-use super::terms::{Version, View};
-use super::{Call, ChargeRecord, Engine};
+use super::decide::Decided;
+use super::word::{Count, Reading, Stop};
+use super::{Call, Engine, Plan};
 use crate::algorithm::log::{Log, LogGauge};
-use crate::algorithm::{Figures, grant};
+use crate::algorithm::{Figures, Params, grant};
 use crate::decision::Decision;
-use crate::policy::Algorithm;
-use crate::store::log::KeyLog;
+use crate::store::log::{KeyLog, LogShard, NewLog};
+use crate::sync::MutexGuard;
+
+/// What a call did to a log.
+pub(super) struct Logged {
+    pub decision: Decision,
+    cost: u64,
+    /// When it was filed, if it was.
+    time: Option<u64>,
+    used_before: u64,
+    now: u64,
+}
 
 impl Engine {
-    /// A plain check under a `version` that has no words, compiled for this one request.
-    #[inline(never)]
-    pub(super) fn check_in_log(
-        &self,
-        hash: u64,
-        cost: u64,
-        at: Option<u64>,
-        version: Version,
-    ) -> Decision {
-        let call = || Call::check(hash, cost, at);
-        if let Some(view) = self.terms.steady(version)
-            && view.terms.params.algorithm == Algorithm::SlidingLog
-            && let Some(decision) = self.decide_in_log(&view, call(), None)
-        {
-            return decision;
-        }
-        self.decide(call(), None)
+    #[inline(always)]
+    pub(super) fn new_log(&self, plan: &Plan, hash: u64) -> NewLog {
+        let Plan { params: Params { scale: period, capacity: count, .. }, owner, pool, .. } = *plan;
+        let (key, settings) = (plan.count_of(hash), self.store.pool(pool).settings);
+        NewLog { key, period, count, owner, pool, settings }
     }
 
-    /// `None` if the policy has moved on.
+    /// Locks the count's shard, and gives the time of the call.
     #[inline(always)]
-    pub(super) fn decide_in_log(
-        &self,
-        view: &View,
-        call: Call,
-        record: Option<&mut ChargeRecord>,
-    ) -> Option<Decision> {
-        static NEW_KEY: Log = Log::new();
-        let (store, params) = (self.store.logs(&self.settings().store), &view.terms.params);
+    pub(super) fn lock_log(&self, key: u64, at: Option<u64>) -> (MutexGuard<'_, LogShard>, u64) {
         // Read first, so that it needs no fence and overlaps the lock. It holds unless the shard
         // was used at a later time.
-        let early = call.at.unwrap_or_else(|| self.clock().glance());
-        let mut shard = store.lock(call.hash);
-        let now = self.time_under(view, call.at.or((shard.used_at <= early).then_some(early)))?;
-        shard.enter_era(view.terms.era, &store.budget);
+        let early = at.unwrap_or_else(|| self.clock.glance());
+        let mut shard = self.store.logs().lock(key);
+        let now = if at.is_some() || shard.used_at <= early { early } else { self.clock.now() };
         shard.used_at = shard.used_at.max(now);
+        (shard, now)
+    }
 
-        let found = shard.find(call.hash);
-        let span = found.as_ref().map_or(&NEW_KEY, |found| &found.log).span(params, now);
-        let (grant, expired) = (grant(&span, call.request), span.expired);
-        let figures_of = |span: &LogGauge<'_>| Figures::read(span, now, call.request, grant);
-        let full = Decision::table_full(params.capacity);
-        if grant.cost == 0 || !call.charges {
-            let answer = Decision::new(grant.outcome, figures_of(&span));
-            let has_place =
-                grant.cost == 0 || found.is_some() || store.has_place(&mut shard, params, now);
-            return Some(if has_place { answer } else { full });
+    /// Has `work` use the count's log, which is an empty one if it has none.
+    pub(super) fn with_log<R>(
+        &self,
+        Count { plan, hash, account }: Count<'_>,
+        work: impl FnOnce(&mut Log, u64) -> R,
+    ) -> Result<R, Stop> {
+        let key = plan.count_of(hash);
+        let ((mut shard, now), mut result) = (self.lock_log(key, None), None);
+        match shard.find(key) {
+            Some(found) if found.has_account && account.is_none() => return Err(Stop::HasAccount),
+            Some(_) => shard.edit(key, &self.store.logs().budgets, |found| {
+                result = Some(work(&mut found.log, now));
+            }),
+            None => result = Some(work(&mut Log::default(), now)),
+        }
+        result.ok_or(Stop::Outdated)
+    }
+
+    /// Sets or clears the account flag. The caller has the account's lock.
+    pub(super) fn flag_log(&self, count: Count<'_>, has_account: bool) -> Result<(), Stop> {
+        let (new, logs) = (self.new_log(count.plan, count.hash), self.store.logs());
+        let (mut shard, now) = self.lock_log(new.key, None);
+        if has_account && shard.find(new.key).is_none() {
+            logs.make_room(&mut shard, &new, now).ok_or(Stop::Full)?;
+        }
+        shard.edit(new.key, &logs.budgets, |found| found.has_account = has_account);
+        Ok(())
+    }
+
+    pub(super) fn decide_in_log(&self, count: Count<'_>, call: Call) -> Result<Decided, Stop> {
+        let Logged { decision, cost, time, used_before: state, now } =
+            self.log_call(count, call)?;
+        let found = Reading { plan: *count.plan, state, now, is_stored: true };
+        let after = time.map(|_| state.saturating_add(cost));
+        Ok(Decided { decision, cost, time: time.unwrap_or(now), found, before: found, after })
+    }
+
+    #[inline(always)]
+    pub(super) fn log_call(&self, count: Count<'_>, call: Call) -> Result<Logged, Stop> {
+        let (Count { plan, hash, account }, logs) = (count, self.store.logs());
+        let (params, key, empty) = (&plan.params, plan.count_of(hash), Log::default());
+        let (mut shard, now) = self.lock_log(key, call.at);
+        let mut found = shard.find(key);
+        if let Some(found) = &mut found {
+            (account.is_some() || !found.has_account).then_some(()).ok_or(Stop::HasAccount)?;
+            found.owner.evicts &= plan.owner.evicts;
+        }
+        let span = found.as_ref().map_or(&empty, |found| &found.log).span(params, now);
+        let (grant, expired, used_before) = (grant(&span, call.request), span.expired, span.used);
+        let logged = |span: &LogGauge<'_>, time| {
+            let decision =
+                Decision::new(grant.outcome, Figures::read(span, now, call.request, grant));
+            Logged { decision, cost: grant.cost, time, used_before, now }
+        };
+        if grant.cost == 0 || !call.charges() {
+            let answer = logged(&span, None);
+            let has_place = grant.cost == 0
+                || found.is_some()
+                || logs.has_place(&mut shard, &self.new_log(plan, hash), now);
+            return has_place.then_some(answer).ok_or(Stop::Full);
         }
         let found = match found.and_then(|found| found.is_ready(expired, now).then_some(found)) {
-            None => store.make_room(&mut shard, call.hash, params, now),
+            None => logs.make_room(&mut shard, &self.new_log(plan, hash), now),
             ready => ready,
         };
-        let Some(KeyLog { id, log, .. }) = found else { return Some(full) };
+        let KeyLog { log, owner, has_account, .. } = found.ok_or(Stop::Full)?;
+        (*owner, *has_account) = (plan.owner, account.is_some());
         let time = log.record(now, grant.cost);
-        let figures = figures_of(&log.unexpired(params));
-        if let Some(record) = record {
-            (record.cost, record.site) = (grant.cost, Site::Log { id: *id, time });
-        }
-        store.clean_after_call(&mut shard, params, now);
-        Some(Decision::new(grant.outcome, figures))
+        let answer = logged(&log.unexpired(params), Some(time));
+        logs.clean_after_call(&mut shard, now);
+        Ok(answer)
     }
 }

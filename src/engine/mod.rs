@@ -1,203 +1,220 @@
-//! One limit over hashed keys: the protocol over a store, its terms and a clock. Every public
-//! limiter is a thin face on an [`Engine`].
+//! One limiter over hashed keys. Every public limiter is a thin face on an [`Engine`].
+//!
+//! A call names a [`Key`], which leads to a [`Plan`]. A key has one *count* for each shape of policy:
+//! a word in a table, or a log. The word's slot has the id of the plan that last converted it.
+//!
+//! - **P1.** A plan is believed only if the version is the same before and after it was read. The
+//!   version rises before any plan or record is rewritten, and again when a change is in force.
+//! - **P2.** A call that finds another id converts the usage and charges it in one CAS.
+//! - **P3.** A call gives a slot a new id only while it is counted as writing, and after it has found
+//!   the version unchanged. An id is freed once no write is under way and a pass has then found it
+//!   in no slot.
+//! - **P4.** A word with the account flag changes only under its account's lock, and keeps its slot.
 
 mod account;
 mod block;
 mod change;
 mod check;
-mod credit;
 mod decide;
+#[cfg(feature = "tiers")]
+mod directory;
 mod floor;
+mod key;
 #[cfg(all(test, not(dripgate_loom)))]
 mod lock_freedom;
 mod logged;
-mod newcomer;
+mod plan;
 mod record;
 mod refund;
+mod registry;
+mod reset;
 #[cfg(feature = "save")]
 mod saving;
-#[cfg(any(feature = "tiers", feature = "save"))]
-mod standing;
 mod stats;
-mod terms;
-mod timing;
-#[cfg(feature = "tiers")]
-mod trail;
+pub(crate) mod wait_queue;
+mod word;
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use once_cell::race::OnceBox;
 
-use crate::clock::Clock;
+use crate::clock::{Clock, nanos};
 use crate::error::Error;
-use crate::policy::{Algorithm, Policy};
-use crate::store::{Blocks, Scope, Store, StoreSettings};
-use crate::sync::AtomicU64;
+use crate::policy::Policy;
+use crate::store::memory::Memory;
+use crate::store::table::{Id, Size, WhenFull};
+use crate::store::{Blocks, NO_TIER, Owner, Pool, PoolSettings, Store, at_least_one};
+use crate::sync::{AtomicU64, Mutex, Ordering, fence};
 use account::Accounts;
-pub(crate) use account::{WaitStatus, new_ticket};
+pub(crate) use account::WaitStatus;
 pub(crate) use change::Usage;
 pub(crate) use decide::Call;
-pub(crate) use floor::Floor;
-pub(crate) use record::{Admitted, ChargeRecord};
-pub use stats::Stats;
-use terms::{Changes, LiveTerms, View};
-pub(crate) use timing::BatchTime;
 #[cfg(feature = "tiers")]
-pub(crate) use trail::Trails;
+pub(crate) use directory::{Listing, OWN_POLICY_TIER, TierChange, TierSettings};
+pub(crate) use floor::Floor;
+pub(crate) use key::{Choice, Key};
+use plan::LivePlan;
+pub(crate) use plan::Plan;
+pub(crate) use record::{Admitted, ChargeRecord};
+use registry::{PlanSettings, Registry};
 #[cfg(feature = "save")]
-pub(crate) use {saving::Stay, standing::Merged};
+pub(crate) use saving::Merged;
+pub use stats::Stats;
+pub(crate) use wait_queue::new_ticket;
 
 /// Everything about a limiter that stays as it was built.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub name: Box<str>,
-    /// Whether that is the name of a tier, and not of a limiter.
-    pub is_tier: bool,
-    pub store: StoreSettings,
+    pub pool: PoolSettings,
+    pub when_full: WhenFull,
+    /// As the pool's if there is none.
+    pub max_blocks: Option<usize>,
+    pub block_when_limited: Duration,
+    pub clock: Option<Clock>,
 }
 
 impl Settings {
-    pub(crate) fn new(scope: Scope) -> Self {
-        Self { name: "default".into(), is_tier: false, store: StoreSettings::new(scope) }
-    }
-}
-
-/// The parts of an engine that many can share, as the per-key policies of one limiter do.
-#[repr(C)]
-pub(crate) struct Environment {
-    settings: Settings,
-    changes: Changes,
-    blocks: Arc<Blocks>,
-    /// In nanoseconds.
-    block_when_limited: AtomicU64,
-    floor: Floor,
-    /// A tiered limiter's.
-    #[cfg(feature = "tiers")]
-    trails: Option<Arc<Trails>>,
-    /// Last, and so not on a cache line with the reference count.
-    pub clock: Clock,
-}
-
-impl Environment {
-    pub(crate) fn new(settings: Settings, clock: Clock) -> Arc<Self> {
-        let blocks = Blocks::new(settings.store.max_keys());
-        Self::with_blocks(settings, clock, blocks.into())
-    }
-
-    pub(crate) fn with_blocks(settings: Settings, clock: Clock, blocks: Arc<Blocks>) -> Arc<Self> {
-        Arc::new(Self::unshared(settings, clock, blocks))
-    }
-
-    fn unshared(settings: Settings, clock: Clock, blocks: Arc<Blocks>) -> Self {
+    pub(crate) fn new(size: Size) -> Self {
         Self {
-            settings,
-            changes: Changes::default(),
-            blocks,
-            block_when_limited: AtomicU64::default(),
-            floor: Floor::default(),
-            #[cfg(feature = "tiers")]
-            trails: None,
-            clock,
+            name: "default".into(),
+            pool: PoolSettings { size, max_log_entries: None },
+            when_full: WhenFull::default(),
+            max_blocks: None,
+            block_when_limited: Duration::ZERO,
+            clock: None,
         }
     }
-}
 
-#[cfg(feature = "tiers")]
-impl Environment {
-    /// For a tiered limiter's per-key policies.
-    pub(crate) fn tiered(
-        settings: Settings,
-        clock: Clock,
-        blocks: Blocks,
-        trails: Arc<Trails>,
-    ) -> Arc<Self> {
-        Arc::new(Self { trails: Some(trails), ..Self::unshared(settings, clock, blocks.into()) })
+    /// For the limiter's own policy, which is tier 0, or for one that comes with a call.
+    #[inline(always)]
+    fn owner(&self, tier: u32) -> Owner {
+        Owner { tier, is_separate: false, evicts: self.when_full == WhenFull::EvictLeastUsed }
     }
 
-    /// For a tier of the same limiter, which has the same clock, blocks and trails.
-    pub(crate) fn beside(&self, settings: Settings) -> Arc<Self> {
-        let unshared = Self::unshared(settings, self.clock.clone(), self.blocks.clone());
-        Arc::new(Self { trails: self.trails.clone(), ..unshared })
+    fn of_plan(&self, policy: Policy, tier: u32) -> PlanSettings {
+        let (owner, block_when_limited) = (self.owner(tier), nanos(self.block_when_limited));
+        PlanSettings { policy, owner, namespace: 0, pool: 0, block_when_limited }
     }
 }
 
-/// In this order, all that a check reads lies a cache line past the engine's reference count.
+/// The bit of `Engine::attention` that says that the limiter has blocks.
+const HAS_BLOCKS: u64 = 1;
+/// The rest counts the accounts that only time will close.
+const ONE_EXPIRING: u64 = 2;
+
+/// In this order, all that a check reads lies well past the engine's reference count.
 #[repr(C)]
 pub(crate) struct Engine {
-    /// Allocated for the first waiter, or the first receipt on a bucket.
+    /// Held while a policy changes. It has the ids that changes have retired and not yet freed.
+    changes: Mutex<Vec<Id>>,
+    settings: Settings,
+    registry: Registry,
+    floor: Floor,
+    #[cfg(feature = "save")]
+    pub saves: std::sync::Mutex<crate::save::History>,
+    /// Allocated for the first waiter or receipt.
     accounts: OnceBox<Accounts>,
-    terms: LiveTerms,
-    pub store: Store,
-    environment: Arc<Environment>,
+    blocks: Blocks,
+    #[cfg(feature = "tiers")]
+    directory: Option<Box<directory::Directory>>,
+    own: LivePlan,
+    version: AtomicU64,
+    /// Zero unless a check has more to do than decide.
+    attention: AtomicU64,
+    clock: Clock,
+    store: Store,
 }
 
 impl Engine {
     /// Fails if a size is zero or the table cannot be allocated.
-    pub(crate) fn new(policy: Policy, environment: Arc<Environment>) -> Result<Self, Error> {
-        environment.settings.store.validate()?;
-        environment.blocks.validate()?;
-        let engine = Self::unprepared(policy, environment);
-        engine.prepare(&policy)?;
+    pub(crate) fn new(policy: Policy, settings: Settings) -> Result<Self, Error> {
+        Self::build(policy, settings, false)
+    }
+
+    fn build(policy: Policy, mut settings: Settings, has_tiers: bool) -> Result<Self, Error> {
+        settings.pool.validate()?;
+        at_least_one("max_blocks", settings.max_blocks)?;
+        let clock = settings.clock.take().unwrap_or_default();
+        let blocks = settings.max_blocks.map_or(settings.pool, |it| PoolSettings::new(Some(it)));
+        let plan = settings.of_plan(policy, 0).plan(clock.now(), &clock);
+        let engine = Self {
+            changes: Mutex::default(),
+            registry: Registry::new(&plan),
+            floor: Floor::default(),
+            #[cfg(feature = "save")]
+            saves: Default::default(),
+            accounts: OnceBox::new(),
+            blocks: Blocks(Pool::new(blocks, Memory::Heap, 0)),
+            #[cfg(feature = "tiers")]
+            directory: None,
+            own: LivePlan::default(),
+            version: AtomicU64::new(0),
+            attention: AtomicU64::new(0),
+            clock,
+            store: Store::new(Pool::new(settings.pool, Memory::Heap, 0), has_tiers),
+            settings,
+        };
+        engine.prepare(&policy, 0)?;
+        engine.own.set(&engine.registry.add_live(plan));
+        if plan.block_when_limited > 0 {
+            engine.enable_blocks()?;
+        }
         Ok(engine)
     }
 
-    /// An engine whose table, if it has keys, is still to be [prepared](Self::prepare).
-    pub(crate) fn unprepared(policy: Policy, environment: Arc<Environment>) -> Self {
-        Self {
-            accounts: OnceBox::new(),
-            terms: LiveTerms::new(policy, &environment.clock),
-            store: Store::new(environment.settings.store.scope),
-            environment,
-        }
+    /// Allocates all that `policy` needs in a pool, so that changing to it cannot fail.
+    fn prepare(&self, policy: &Policy, pool: u32) -> Result<(), Error> {
+        let pool = policy.algorithm().fits_a_word().then(|| self.store.pool(pool));
+        pool.map_or(Ok(()), |pool| pool.table_or_allocate().map(drop))
     }
 
-    /// Allocates all that `policy` needs, so that changing to it cannot fail.
-    pub(crate) fn prepare(&self, policy: &Policy) -> Result<(), Error> {
-        self.store.prepare(policy, &self.settings().store)
+    pub(crate) fn name(&self) -> &str {
+        &self.settings.name
     }
 
-    #[inline(always)]
-    pub(crate) fn settings(&self) -> &Settings {
-        &self.environment.settings
+    /// The limiter's own setting.
+    #[cfg(feature = "tiers")]
+    pub(crate) fn block_when_limited(&self) -> Duration {
+        self.settings.block_when_limited
     }
 
     #[inline(always)]
     pub(crate) fn clock(&self) -> &Clock {
-        &self.environment.clock
+        &self.clock
     }
 
-    /// The terms in force.
-    #[inline]
-    fn view(&self) -> View {
-        self.terms.current(&self.environment.changes, self.clock())
+    #[inline(always)]
+    fn version(&self) -> u64 {
+        // Acquire: shows the plans that this version put in force.
+        self.version.load(Ordering::Acquire)
     }
 
-    pub(crate) fn policy(&self) -> Policy {
-        self.view().terms.policy
+    /// Whether all that was loaded since `version` belongs to it (P1).
+    #[inline(always)]
+    fn is_current(&self, version: u64) -> bool {
+        // Acquire: if a load saw a rewritten plan, the load below sees a newer version.
+        fence(Ordering::Acquire);
+        self.version.load(Ordering::Relaxed) == version
     }
 
-    #[inline]
-    pub(crate) fn tier(&self) -> Option<&str> {
-        self.settings().is_tier.then_some(&self.settings().name)
+    /// Ends every call's trust in the plan that it has read.
+    fn next_version(&self) {
+        // SeqCst, with the fence: what follows stays behind it (P1), and either a writer sees it or
+        // a later look at the counters sees that writer (P3).
+        self.version.fetch_add(1, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
     }
 
-    /// False only if the policy is certainly not a leaky bucket.
-    #[inline]
-    pub(crate) fn may_queue(&self) -> bool {
-        let version = self.terms.version();
-        !version.is_steady()
-            || self.terms.steady_algorithm() == Algorithm::LeakyBucket
-            || !self.terms.still(version)
+    #[inline(always)]
+    fn attention(&self) -> u64 {
+        // Acquire: shows the table of blocks.
+        self.attention.load(Ordering::Acquire)
     }
-}
 
-/// Without tiers no key moves, so these have only their own engine to correct.
-#[cfg(not(feature = "tiers"))]
-impl Engine {
-    #[inline]
-    pub(crate) fn correct_trail(&self, _record: &ChargeRecord, _tokens: u64) {}
-
-    pub(crate) fn lower_trail(&self, _hash: u64, lower: impl Fn(&Self)) {
-        lower(self);
+    /// The owner of a policy that comes with a call.
+    #[inline(always)]
+    fn owner_of_calls(&self) -> Owner {
+        self.settings.owner(NO_TIER)
     }
 }

@@ -1,21 +1,22 @@
 //! How full a limiter is, and what that has cost.
 
-use super::Engine;
+use super::plan::Plan;
+use super::word::HAS_ACCOUNT;
+use super::{Engine, Key};
 use crate::algorithm::{WordGauge, with_gauge};
-use crate::policy::Algorithm;
-use crate::store::table::{Counters, Table};
-use crate::sync::{AtomicU64, Ordering};
+use crate::store::table::Totals;
 
 /// A limiter's use of its memory. Under traffic the figures are each from a slightly different
 /// instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The `max_keys` that it was built with.
+    /// The keys that always fit: its `max_keys`, or else as many as it can grow to hold.
     pub capacity: usize,
     /// The memory that it holds.
     pub bytes: usize,
-    /// Keys that do not equal a new one. Keep this below `capacity`.
+    /// Keys that do not equal a new one, counted once for each shape of policy that they have used.
+    /// Keep this below `capacity`.
     pub keys_in_debt: usize,
     /// Times that a key was given a slot.
     pub inserts: u64,
@@ -36,73 +37,91 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(crate) fn count<'a>(&mut self, shards: impl Iterator<Item = &'a Counters>) {
-        // Relaxed: counters publish nothing.
-        let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
-        for counters in shards {
-            self.inserts += read(&counters.claims).saturating_sub(read(&counters.cancelled));
-            self.early_evictions += read(&counters.early_evictions);
-            self.table_full_refusals += read(&counters.refusals);
-        }
+    pub(crate) fn add_counts(&mut self, totals: Totals) {
+        self.inserts += totals.inserts;
+        self.early_evictions += totals.evictions;
+        self.table_full_refusals += totals.refusals;
     }
 }
 
 impl Engine {
     pub(crate) fn stats(&self) -> Stats {
-        let mut stats = self.stats_without_blocks();
-        if let Some(blocks) = self.blocks().table() {
-            let (now, mut counted) = (self.clock().now(), Stats::default());
-            counted.count(blocks.counters());
+        let mut stats = self.stats_of_limiter();
+        self.each_in_debt(|_| stats.keys_in_debt += 1);
+        self.add_pool_to(&mut stats, 0);
+        self.add_limits_to(&mut stats, &self.plan(Key::own(0)));
+        stats
+    }
+
+    /// The figures that belong to no pool. It also frees what recovered keys hold.
+    pub(super) fn stats_of_limiter(&self) -> Stats {
+        let now = self.clock.now();
+        let bytes = size_of::<Self>() + self.registry.bytes() + self.account_bytes();
+        let logs = self.store.logs_in_use().map_or(0, |logs| logs.clean_all(now));
+        let mut stats = Stats { bytes: bytes + logs, ..Stats::default() };
+        if let Some(blocks) = self.blocks.table() {
+            let mut totals = Totals::default();
+            blocks.add_counts_to(&mut totals);
             stats.bytes += blocks.bytes();
-            stats.blocked_keys = blocks.payloads().filter(|end| *end > now).count();
-            stats.blocks_refused = counted.table_full_refusals;
+            stats.blocked_keys = blocks.entries().filter(|(_, block)| block.word > now).count();
+            stats.blocks_refused = totals.refusals;
         }
         stats
     }
 
-    pub(crate) fn stats_without_blocks(&self) -> Stats {
-        // First, since it frees what recovered keys hold.
-        let keys_in_debt = self.keys_in_debt();
-        let (settings, logs) = (&self.settings().store, self.store.logs_in_use());
-        let is_log = self.policy().algorithm() == Algorithm::SlidingLog;
-        let mut stats = Stats {
-            capacity: settings.max_keys(),
-            bytes: self.bytes(),
-            keys_in_debt,
-            log_entries: logs.map_or(0, |logs| logs.budget.drawn()),
-            max_log_entries: if is_log { settings.log_entries() } else { 0 },
-            log_merges: logs.map_or(0, |logs| logs.merges()),
-            ..Stats::default()
-        };
-        let shards = self.store.table().into_iter().flat_map(Table::counters);
-        stats.count(shards.chain(logs.map(|logs| &logs.counters)));
-        stats
+    pub(super) fn add_pool_to(&self, stats: &mut Stats, pool: u32) {
+        let mut totals = Totals::default();
+        if let Some(table) = self.store.pool(pool).table() {
+            table.add_counts_to(&mut totals);
+            stats.bytes += table.bytes();
+        }
+        if let Some(budget) = self.store.logs_in_use().and_then(|logs| logs.budgets.get(pool)) {
+            budget.add_counts_to(&mut totals);
+            stats.log_entries += budget.drawn();
+            stats.log_merges += budget.merges();
+        }
+        stats.add_counts(totals);
     }
 
-    pub(crate) fn bytes(&self) -> usize {
-        /// The counts at the head of an `Arc`.
-        const COUNTS: usize = 2 * size_of::<usize>();
-        COUNTS + size_of::<Self>() + self.store.bytes() + self.account_bytes()
-    }
-
-    /// Counts a refusal for lack of room that was found by a peek.
-    pub(crate) fn count_table_full(&self) {
-        match (self.policy().algorithm(), self.store.logs_in_use()) {
-            (Algorithm::SlidingLog, Some(logs)) => _ = Counters::bump(&logs.counters.refusals),
-            _ => self.store.table().into_iter().for_each(Table::count_refusal),
+    pub(super) fn add_limits_to(&self, stats: &mut Stats, plan: &Plan) {
+        let settings = self.store.pool(plan.pool).settings;
+        stats.capacity = settings.size.capacity();
+        let logs = plan.is_log().then(|| self.store.logs());
+        if let Some(budget) = logs.and_then(|logs| logs.budgets.get_or_open(plan.pool, settings)) {
+            (stats.capacity, stats.max_log_entries) = (budget.capacity(), budget.cap());
+        }
+        if settings.size.is_for_few_keys() {
+            stats.capacity = 1;
         }
     }
 
-    fn keys_in_debt(&self) -> usize {
-        // A change of policy waits for the count, so that every word is read under one policy.
-        let _steady = self.environment.changes.lock();
-        let (view, now) = (self.view(), self.clock().now());
-        let params = &view.terms.params;
-        let in_debt =
-            |payload: &u64| with_gauge!(params, view.open(*payload), now, |it| it.rank() > 0);
-        match (params.algorithm, self.store.logs_in_use()) {
-            (Algorithm::SlidingLog, Some(logs)) => logs.keys_in_debt(params, now),
-            _ => self.store.payloads().filter(in_debt).count(),
+    /// Calls `count` with the tier of each count that is in debt.
+    pub(super) fn each_in_debt(&self, mut count: impl FnMut(u32)) {
+        // A change of policy waits, so that no id changes its meaning meanwhile.
+        let (_steady, now) = (self.lock_changes(), self.clock.now());
+        for (_, entry) in self.store.tables().flat_map(|table| table.entries()) {
+            let Some(record) = self.registry.record(entry.id) else { continue };
+            let params = record.params(record.head().algorithm());
+            if with_gauge!(&params, entry.word % HAS_ACCOUNT, now, |gauge| gauge.rank()) > 0 {
+                count(record.owner().tier);
+            }
+        }
+        self.counts_without_id().iter().for_each(|(_, plan)| count(plan.owner.tier));
+        for mut shard in self.store.logs_in_use().into_iter().flat_map(|logs| logs.each_shard()) {
+            shard.iter_mut().filter(|it| it.used(now) > 0).for_each(|it| count(it.owner.tier));
+        }
+    }
+
+    pub(super) fn count_table_full(&self, plan: &Plan) {
+        let pool = self.store.pool(plan.pool);
+        if plan.is_log() {
+            self.store
+                .logs()
+                .budgets
+                .get_or_open(plan.pool, pool.settings)
+                .inspect(|it| it.count_refusal());
+        } else if let Some(table) = pool.table() {
+            table.count_refusal();
         }
     }
 }

@@ -5,32 +5,25 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use crate::clock::Clock;
-use crate::engine::{Engine, Environment, Settings};
-use crate::error::Error;
+use crate::engine::Settings;
 use crate::policy::Policy;
-use crate::store::{Blocks, Scope};
+use crate::store::table::Size;
 
 /// Builds an `L`, which is a [`Limiter`](crate::Limiter) or a [`DirectLimiter`](crate::DirectLimiter).
 #[must_use = "a builder does nothing until `build`"]
 pub struct Builder<L> {
-    policy: Policy,
+    pub(super) policy: Policy,
     pub(super) settings: Settings,
-    pub(super) max_blocks: Option<usize>,
-    block_when_limited: Duration,
-    clock: Option<Clock>,
     #[cfg(feature = "save")]
     pub(super) saving: Option<super::portable::Saving>,
     builds: PhantomData<fn() -> L>,
 }
 
 impl<L> Builder<L> {
-    pub(super) fn new(policy: Policy, scope: Scope) -> Self {
+    pub(super) fn new(policy: Policy, size: Size) -> Self {
         Self {
             policy,
-            settings: Settings::new(scope),
-            max_blocks: None,
-            block_when_limited: Duration::ZERO,
-            clock: None,
+            settings: Settings::new(size),
             #[cfg(feature = "save")]
             saving: None,
             builds: PhantomData,
@@ -38,8 +31,9 @@ impl<L> Builder<L> {
     }
 
     /// Reads the time from `clock`, such as a [`ManualClock`](crate::ManualClock).
-    pub fn clock(self, clock: impl Into<Clock>) -> Self {
-        Self { clock: Some(clock.into()), ..self }
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.settings.clock = Some(clock.into());
+        self
     }
 
     /// What refusals, headers and metrics call this limit. The default is `default`.
@@ -53,43 +47,31 @@ impl<L> Builder<L> {
     /// allow for a few times the calls that count. At the cap, logs merge neighbouring entries, which
     /// can refuse a key for longer but never admits more.
     ///
-    /// The default is 16 per key of `max_keys`, and at least 4,194,304 (64 MiB). Memory is taken
-    /// only as traffic needs it. Other algorithms ignore this.
+    /// By default the logs take up to 256 MiB, or 16 entries for each of `max_keys` if that is more.
+    /// Memory is taken only as traffic needs it. Other algorithms ignore this.
     pub fn max_log_entries(mut self, entries: usize) -> Self {
-        self.settings.store.max_log_entries = Some(entries);
+        self.settings.pool.max_log_entries = Some(entries);
         self
     }
 
     /// [Blocks](crate::Limiter::block_for) a key for `length` when a call is refused for being over
     /// the limit. Calls during the block do not extend it, and neither a peek nor a wait starts one.
+    /// Nor does a call on a key that has waiters, since it would hold them up.
     ///
     /// ```
-    /// use dripgate::{Limiter, WhenFull};
+    /// use dripgate::Limiter;
     /// use std::time::Duration;
     ///
     /// let logins = Limiter::<str>::builder("sliding-log 5/15min".parse()?)
-    ///     .when_full(WhenFull::Refuse)
     ///     .block_when_limited(Duration::from_secs(15 * 60))
     ///     .build()?;
     /// assert!(logins.check_n("alice", 5).is_allowed());
     /// assert_eq!(logins.check("alice").retry_after(), Some(Duration::from_secs(15 * 60)));
     /// # Ok::<(), dripgate::Error>(())
     /// ```
-    pub fn block_when_limited(self, length: Duration) -> Self {
-        Self { block_when_limited: length, ..self }
-    }
-
-    pub(super) fn engine(self) -> Result<Engine, Error> {
-        let Self { policy, settings, max_blocks, block_when_limited, clock, .. } = self;
-        let blocks = Blocks::new(max_blocks.unwrap_or(settings.store.max_keys()));
-        let environment =
-            Environment::with_blocks(settings, clock.unwrap_or_default(), blocks.into());
-        let engine = Engine::new(policy, environment)?;
-        if !block_when_limited.is_zero() {
-            engine.set_block_when_limited(block_when_limited);
-            engine.enable_blocks()?;
-        }
-        Ok(engine)
+    pub fn block_when_limited(mut self, length: Duration) -> Self {
+        self.settings.block_when_limited = length;
+        self
     }
 }
 

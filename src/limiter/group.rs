@@ -3,16 +3,15 @@
 //! All are peeked first, so that an ordinary refusal writes nothing. Then each is charged, and if
 //! one has filled meanwhile those before it are refunded.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::listing::{LimitCost, Listing};
+use super::listing::{LimitCost, Listing, SHORT_GROUP};
 use super::{Charge, Receipt};
 use crate::algorithm::{Figures, Outcome, Request};
 use crate::decision::Decision;
-use crate::engine::{Call, ChargeRecord, Engine};
+use crate::engine::{Call, ChargeRecord, Engine, Key};
 use crate::policy::Policy;
 
 const UNLIMITED: Decision = Decision::new(
@@ -30,9 +29,10 @@ const UNLIMITED: Decision = Decision::new(
 
 /// One key of one limiter, as a member of [`check_all`] or [`acquire_all`].
 pub struct Limit<'a> {
-    name: &'a str,
-    engine: Cow<'a, Arc<Engine>>,
-    hash: u64,
+    pub(crate) engine: &'a Arc<Engine>,
+    pub(crate) key: Key,
+    /// Tells its count from the engine's others.
+    count: u64,
     listing: Listing,
     part: LimitCost,
     decision: Option<Decision>,
@@ -41,9 +41,9 @@ pub struct Limit<'a> {
 
 impl<'a> Limit<'a> {
     #[inline]
-    pub(crate) fn new(name: &'a str, engine: Cow<'a, Arc<Engine>>, hash: u64) -> Self {
-        let ((listing, part), record) = (Default::default(), ChargeRecord::nothing(hash));
-        Self { name, engine, hash, listing, part, decision: None, record }
+    pub(crate) fn new(engine: &'a Arc<Engine>, key: Key) -> Self {
+        let ((listing, part), record) = (Default::default(), ChargeRecord::nothing(key));
+        Self { engine, key, count: 0, listing, part, decision: None, record }
     }
 
     /// Charges this limit `cost` whatever the call's cost, and leaves it out when the receipt is
@@ -62,17 +62,17 @@ impl<'a> Limit<'a> {
 
     /// The limiter's name.
     pub fn name(&self) -> &'a str {
-        self.name
+        self.engine.name()
     }
 
     /// The key's tier, if the limiter has tiers. A per-key policy's is `custom`.
     pub fn tier(&self) -> Option<&str> {
-        self.engine.tier()
+        self.engine.tier(self.key)
     }
 
     /// The policy in force for the key.
     pub fn policy(&self) -> Policy {
-        self.engine.policy()
+        self.engine.policy(self.key)
     }
 
     /// What this limit alone said to the last call that it was part of.
@@ -80,34 +80,26 @@ impl<'a> Limit<'a> {
         self.decision
     }
 
-    /// False only if the policy is certainly not a leaky bucket.
+    /// Whether the policy is a leaky bucket.
     #[cfg(feature = "tower")]
     #[inline]
     pub(crate) fn may_queue(&self) -> bool {
-        self.engine.may_queue()
+        self.engine.may_queue(self.key)
     }
 
-    #[cfg(feature = "tower")]
-    #[inline]
-    pub(crate) fn engine(&self) -> &Engine {
-        &self.engine
-    }
-
-    /// Whether the refusal that it was peeked with would start a block or count in the stats.
-    #[cfg(feature = "tower")]
-    pub(crate) fn must_record_refusal(&self) -> bool {
-        let outcome = self.decision.map(|it| it.outcome());
-        outcome == Some(Outcome::TableFull)
-            || outcome == Some(Outcome::Limited) && self.engine.has_blocks()
+    /// Does what its refusal does besides refusing, after a peek has found one.
+    pub(crate) fn follow_refusal(&mut self) {
+        let request = self.request();
+        self.decision = self.decision.map(|it| self.engine.follow_refusal(self.key, request, it));
     }
 
     #[inline]
     fn request(&self) -> Request {
-        self.part.request(|| self.engine.may_queue())
+        self.part.request(|| self.engine.may_queue(self.key))
     }
 
     fn peek(&mut self) -> bool {
-        let decision = self.engine.peek(self.hash, self.request());
+        let decision = self.engine.peek(self.key, self.request());
         self.decision.insert(decision).is_allowed()
     }
 
@@ -115,26 +107,28 @@ impl<'a> Limit<'a> {
     fn charge(&mut self, keeps_receipt: bool, is_last: bool) -> bool {
         let request = self.request();
         let decision = if keeps_receipt || matches!(request, Request::Reserve { .. }) {
-            let admitted = self.engine.admit(self.hash, request);
+            let admitted = self.engine.admit(self.key, request);
             self.record = admitted.map_or(self.record, |admitted| admitted.record);
             admitted.map_or_else(|refusal| refusal, |admitted| admitted.decision)
         } else if is_last {
-            self.engine.check(self.hash, self.part.cost)
+            self.engine.check(self.key, self.part.cost)
         } else {
-            self.engine.decide(Call::new(self.hash, request), Some(&mut self.record))
+            let admitted = self.engine.decide(self.key, Call::new(request));
+            self.record = admitted.record;
+            admitted.decision
         };
         self.decision.insert(decision).is_allowed()
     }
 
     fn refund(&mut self, tokens: u64) {
-        self.engine.refund(self.record.take(), tokens);
+        self.engine.refund(&self.record.take(), tokens);
     }
 }
 
 impl fmt::Debug for Limit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut limit = f.debug_struct("Limit");
-        limit.field("name", &self.name).field("decision", &self.decision).finish_non_exhaustive()
+        limit.field("name", &self.name()).field("decision", &self.decision).finish_non_exhaustive()
     }
 }
 
@@ -211,8 +205,8 @@ impl fmt::Display for Verdict<'_> {
 }
 
 /// Charges `cost` to every limit, or to none. A limit that is listed twice is charged twice.
-/// It takes no lock and allocates nothing, unless it joins a leaky bucket's queue, has to roll
-/// back a limiter that has had waiters or receipts, or is given more than 32 limits.
+/// It takes no lock and allocates nothing, unless it joins a leaky bucket's queue, meets a key
+/// that has waiters or open receipts, or is given more than 32 limits.
 ///
 /// ```
 /// use dripgate::{DirectLimiter, Limiter, check_all};
@@ -232,11 +226,11 @@ impl fmt::Display for Verdict<'_> {
 pub fn check_all<'a>(mut limits: impl AsMut<[Limit<'a>]>, cost: u64) -> Verdict<'a> {
     let limits = limits.as_mut();
     if let [only] = limits
-        && !(only.listing.queues && only.engine.may_queue())
+        && !(only.listing.queues && only.engine.may_queue(only.key))
     {
         let cost = only.listing.fixed_cost.unwrap_or(cost);
-        let decision = *only.decision.insert(only.engine.check(only.hash, cost));
-        return Verdict { decision, refuser: (!decision.is_allowed()).then_some((0, only.name)) };
+        let decision = *only.decision.insert(only.engine.check(only.key, cost));
+        return Verdict { decision, refuser: (!decision.is_allowed()).then_some((0, only.name())) };
     }
     let verdict = charge_all(limits, cost, false);
     limits.iter_mut().for_each(|limit| limit.refund(0));
@@ -255,7 +249,7 @@ pub fn acquire_all<'a>(
         return Err(verdict);
     }
     let charges = limits.iter_mut().enumerate().map(|(place, limit)| Charge {
-        engine: Arc::clone(&limit.engine),
+        engine: Arc::clone(limit.engine),
         weight: if limit.part.first == place { limit.part.weight } else { 0 },
         record: limit.record.take(),
     });
@@ -279,7 +273,15 @@ pub(crate) fn peek_all<'a>(limits: &mut [Limit<'a>], cost: u64) -> Verdict<'a> {
 
 #[inline(always)]
 fn share_out(limits: &mut [Limit<'_>], cost: u64) {
-    let identity = |limit: &Limit<'_>| (Arc::as_ptr(&limit.engine), limit.hash);
+    // Only limits of one engine and one key can be the same.
+    for place in 0..limits.len() {
+        let Limit { engine, key, .. } = limits[place];
+        let is_alike =
+            |other: &&Limit<'_>| Arc::ptr_eq(other.engine, engine) && other.key.hash == key.hash;
+        let may_repeat = limits.len() > SHORT_GROUP || limits.iter().filter(is_alike).count() > 1;
+        limits[place].count = if may_repeat { engine.count_of(key) } else { key.hash };
+    }
+    let identity = |limit: &Limit<'_>| (Arc::as_ptr(limit.engine), limit.count);
     LimitCost::share_out(
         limits,
         cost,
@@ -295,13 +297,7 @@ fn charge_all<'a>(limits: &mut [Limit<'a>], cost: u64, keeps_receipts: bool) -> 
     let all_fit =
         limits.len() == 1 || distinct(limits).map(Limit::peek).filter(|fits| !fits).count() == 0;
     if !all_fit {
-        for limit in distinct(limits) {
-            let Some(peeked) = limit.decision else { continue };
-            if peeked.outcome() == Outcome::TableFull {
-                limit.engine.count_table_full();
-            }
-            limit.decision = Some(limit.engine.block_if_limited(limit.hash, peeked, None));
-        }
+        distinct(limits).for_each(Limit::follow_refusal);
     } else if let Some(refused) = {
         distinct(limits).position(|limit| !limit.charge(keeps_receipts, limit.part.first == last))
     } {
@@ -318,5 +314,5 @@ fn verdict<'a>(limits: &mut [Limit<'a>]) -> Verdict<'a> {
     for place in 0..limits.len() {
         limits[place].decision = limits[limits[place].part.first].decision;
     }
-    Verdict::among(limits, |limit| (limit.name, limit.decision))
+    Verdict::among(limits, |limit| (limit.name(), limit.decision))
 }

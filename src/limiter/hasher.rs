@@ -7,6 +7,13 @@ use std::sync::Arc;
 #[cfg(feature = "save")]
 use super::portable::PortableHash;
 
+/// What a hash is for. Only one that may be stored settles a saveable limiter's seed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Read,
+    Store,
+}
+
 #[derive(Clone)]
 pub(crate) struct KeyHasher {
     /// The fastest, whose output differs between builds.
@@ -18,27 +25,20 @@ pub(crate) struct KeyHasher {
 
 impl KeyHasher {
     #[inline(always)]
-    pub(crate) fn hash_one(&self, key: impl Hash) -> u64 {
-        #[cfg(feature = "save")]
-        if let Some(portable) = &self.portable {
-            return portable.hash_one(key);
-        }
-        self.plain.hash_one(key)
+    pub(crate) fn hash(&self, key: impl Hash, purpose: Purpose) -> u64 {
+        self.portable_hash(&key, purpose).unwrap_or_else(|| self.plain.hash_one(key))
     }
 
-    /// For a tiered limiter, which must be able to read hashes back from its tables. It has the
-    /// `plain` hash already.
-    #[cfg(feature = "tiers")]
     #[inline(always)]
-    pub(crate) fn hash_for_tiers(&self, _key: impl Hash, plain: u64) -> u64 {
+    pub(crate) fn portable_hash(&self, _key: impl Hash, _purpose: Purpose) -> Option<u64> {
         #[cfg(feature = "save")]
         if let Some(portable) = &self.portable {
-            return portable.hash_one(_key);
+            return Some(portable.hash(_key, _purpose));
         }
-        crate::store::table::recoverable(plain)
+        None
     }
 
-    /// Whether no key has been hashed, so that a save can still give it a seed.
+    /// Whether no hash has been stored, so that a save can still give it a seed.
     #[cfg(feature = "tiers")]
     pub(crate) fn is_unused(&self) -> bool {
         #[cfg(feature = "save")]

@@ -1,34 +1,31 @@
 //! One limit for each key.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::hash::Hash;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::hasher::KeyHasher;
-use super::operations::{lasting_operations, management, operations};
+use super::Builder;
+use super::hasher::{KeyHasher, Purpose};
+use super::operations::{management, operations};
 #[cfg(feature = "save")]
 use super::portable::Saving;
-use super::{Builder, Limit, Route};
 use crate::decision::Decision;
-use crate::engine::{BatchTime, Engine};
+use crate::engine::{Engine, Key};
 use crate::error::Error;
 use crate::policy::Policy;
-use crate::store::table::{Lane, WhenFull};
-use crate::store::{Lookup, Scope, StoreSettings};
+use crate::store::table::{Size, WhenFull};
 use crate::sync::key_hasher;
 
 /// How many calls of a batch are fetched together, and share one clock reading at most.
 const STRIDE: usize = 64;
 
-/// One limit for each key, in fixed memory. Clones are cheap and share their state.
+/// One limit for each key. Clones are cheap and share their state.
 ///
 /// ```
 /// use dripgate::Limiter;
 ///
-/// let limiter = Limiter::<str>::builder("2/min".parse()?).max_keys(10_000).build()?;
+/// let limiter = Limiter::<str>::new("2/min".parse()?);
 /// assert!(limiter.check("alice").is_allowed());
 /// assert!(limiter.check("alice").is_allowed());
 /// assert!(!limiter.check("alice").is_allowed());
@@ -61,66 +58,32 @@ pub struct Limiter<K: ?Sized> {
 }
 
 impl<K: ?Sized> Limiter<K> {
-    /// A limiter with the builder's defaults: 100,000 keys and the system's clock.
+    /// A limiter on the system's clock. It starts at a few kilobytes, and grows with the keys that
+    /// are in debt, up to 256 MiB and at least 5 million keys.
     ///
     /// # Panics
     ///
-    /// If its 3.4 MB cannot be allocated. [`builder`](Self::builder) returns an error instead.
+    /// If memory has run out. [`builder`](Self::builder) returns an error instead.
     pub fn new(policy: Policy) -> Self {
         Self::builder(policy).build().unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Starts a limiter with other settings.
     pub fn builder(policy: Policy) -> Builder<Self> {
-        Builder::new(policy, Scope::Keys(StoreSettings::DEFAULT_MAX_KEYS))
+        Builder::new(policy, Size::new(None))
     }
 
-    /// The engine, and the hash of a key of any type.
-    #[cfg(feature = "tower")]
+    /// The engine, and a key of any type.
     #[inline(always)]
-    pub(crate) fn locate(&self, key: impl Hash) -> (&Arc<Engine>, u64) {
-        (&self.engine, self.hasher.hash_one(key))
+    pub(crate) fn locate(&self, key: impl Hash, purpose: Purpose) -> (&Arc<Engine>, Key) {
+        (&self.engine, Key::own(self.hasher.hash(key, purpose)))
     }
 
     management!();
 }
 
 impl<K: Hash + ?Sized> Limiter<K> {
-    const LOOKUP: Lookup = Lookup::Likeliest;
-
-    operations!(key: &K);
-    lasting_operations!(key: &K);
-
-    /// Refuses the key's calls with [`Outcome::Blocked`](crate::Outcome) and holds its waiters, for
-    /// `length` from now or until a longer block ends. What it has used refills or expires as ever,
-    /// and only [`unblock`](Self::unblock) ends the block early.
-    ///
-    /// ```
-    /// use dripgate::{Limiter, Outcome};
-    /// use std::time::Duration;
-    ///
-    /// let limiter = Limiter::<str>::new("100/s".parse()?);
-    /// limiter.block_for("mallory", Duration::from_secs(600))?;
-    /// assert_eq!(limiter.check("mallory").outcome(), Outcome::Blocked);
-    /// # Ok::<(), dripgate::Error>(())
-    /// ```
-    ///
-    /// It fails if there is no room within [`max_blocks`](Builder::max_blocks). The first block
-    /// allocates that room.
-    pub fn block_for(&self, key: &K, length: Duration) -> Result<(), Error> {
-        self.route(key, |engine, hash| engine.block_for(hash, length))
-    }
-
-    /// Ends the key's block, if it has one. What it has used still counts.
-    pub fn unblock(&self, key: &K) {
-        self.route(key, |engine, hash| engine.unblock(hash));
-    }
-
-    /// This key's limit, to check together with others in [`check_all`](crate::check_all).
-    #[inline]
-    pub fn limit(&self, key: &K) -> Limit<'_> {
-        Limit::new(self.name(), Cow::Borrowed(&self.engine), self.hasher.hash_one(key))
-    }
+    operations!('_, key: &K);
 
     /// Decides many `(key, cost)` calls as [`check_n`](Self::check_n) would in that order, and
     /// hands each decision to `decided` with its position. It allocates nothing.
@@ -148,59 +111,43 @@ impl<K: Hash + ?Sized> Limiter<K> {
     ) where
         K: 'k,
     {
-        let (engine, mut calls) = (&*self.engine, calls.into_iter());
-        let (mut hashed, mut lanes) = ([(0, 0); STRIDE], [Lane::default(); STRIDE]);
-        let (table, mut position) = (engine.store.table(), 0);
+        let (mut calls, mut hashed, mut position) = (calls.into_iter(), [(0, 0); STRIDE], 0);
         loop {
-            let mut count = 0;
-            for (slot, (key, cost)) in hashed.iter_mut().zip(&mut calls) {
-                *slot = (self.hasher.hash_one(key), cost);
-                table.into_iter().for_each(|table| table.prefetch(slot.0));
+            let (prefetch, mut count) = (self.engine.prefetcher(), 0);
+            for (call, (key, cost)) in hashed.iter_mut().zip(&mut calls) {
+                *call = (self.hasher.hash(key, Purpose::Store), cost);
+                prefetch(call.0);
                 count += 1;
             }
-            for (lane, (hash, _)) in lanes.iter_mut().zip(&hashed[..count]) {
-                *lane = table.map_or(Lane::default(), |table| table.scout(*hash));
-            }
-            let mut reading = BatchTime::default();
-            for (&(hash, cost), &lane) in hashed[..count].iter().zip(&lanes) {
-                let report = |decision| decided(position, decision);
-                engine.check_then(hash, Lookup::Scouted(lane), cost, &mut reading, report);
+            self.engine.check_each(&hashed[..count], |decision| {
+                decided(position, decision);
                 position += 1;
-            }
+            });
             if count < STRIDE {
                 return;
             }
         }
     }
-
-    #[inline(always)]
-    fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
-        call(&self.engine, self.hasher.hash_one(key))
-    }
-
-    fn route_to(&self, key: &K) -> Route {
-        self.route(key, Route::fixed)
-    }
 }
 
 impl<K: ?Sized> Builder<Limiter<K>> {
-    /// How many keys may be in debt at one time; 100,000 by default. The table takes about 34
-    /// bytes for each when it is built, and never grows.
+    /// Takes all the memory for this many keys in debt at once, at 34 bytes each, so that no check
+    /// allocates or meets a page fault. The table then never grows.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
-        self.settings.store.scope = Scope::Keys(max_keys);
+        self.settings.pool.size = Size::new(Some(max_keys));
         self
     }
 
-    /// What happens to a new key when there is no room.
+    /// What happens to a new key when there is no room. By default it is refused.
     pub fn when_full(mut self, when_full: WhenFull) -> Self {
-        self.settings.store.when_full = when_full;
+        self.settings.when_full = when_full;
         self
     }
 
-    /// How many keys may be [blocked](Limiter::block_for) at one time; as many as `max_keys` by
-    /// default. They take 34 bytes each, from the first block on.
+    /// How many keys may be [blocked](Limiter::block_for) at one time; as many as `max_keys` if
+    /// that is set. They take 34 bytes each, from the first block on. With neither, their table grows.
     pub fn max_blocks(mut self, max_blocks: usize) -> Self {
-        self.max_blocks = Some(max_blocks);
+        self.settings.max_blocks = Some(max_blocks);
         self
     }
 
@@ -208,17 +155,21 @@ impl<K: ?Sized> Builder<Limiter<K>> {
     pub fn build(self) -> Result<Limiter<K>, Error> {
         let hasher = KeyHasher {
             #[cfg(feature = "save")]
-            portable: self.saving.clone().map(Saving::build).transpose()?,
+            portable: self.saving.map(Saving::build).transpose()?,
             plain: key_hasher(),
         };
-        Ok(Limiter { engine: Arc::new(self.engine()?), hasher, keys: PhantomData })
+        Ok(Limiter {
+            engine: Arc::new(Engine::new(self.policy, self.settings)?),
+            hasher,
+            keys: PhantomData,
+        })
     }
 }
 
 #[cfg(feature = "save")]
 impl<K: Hash + ?Sized> Builder<Limiter<K>> {
     /// Makes the limiter [`Saveable`](crate::Saveable), by a hash that is the same in every build.
-    /// Restore it before its first call, since it takes its seed from the save.
+    /// Restore it before it is first charged, since it takes its seed from the save.
     ///
     /// Give any one key as `example_key`, and the same one from then on. If that hashes differently
     /// than it did for a save, as after a change to the key's type, restoring fails.

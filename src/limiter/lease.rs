@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Charge, Route};
 use crate::algorithm::{Figures, Outcome, Request};
 use crate::decision::Decision;
-use crate::engine::Admitted;
+use crate::engine::{Admitted, ChargeRecord};
 use crate::policy::Algorithm;
 
 /// A lease that has taken this many blocks is hot, and takes the rest as a check would: without the
@@ -46,7 +46,11 @@ pub struct Lease {
 
 impl Lease {
     pub(crate) fn new(route: Route, block: u64) -> Self {
-        let last = Charge { engine: route.engine(), record: Default::default(), weight: 1 };
+        let last = Charge {
+            engine: route.engine.clone(),
+            record: ChargeRecord::nothing(route.key),
+            weight: 1,
+        };
         Self { route, block, stock: 0, blocks_taken: 0, last }
     }
 
@@ -79,27 +83,25 @@ impl Lease {
 
     #[cold]
     fn refusal_by_block(&mut self, cost: u64) -> Option<Decision> {
-        let hash = self.route.hash;
-        (cost > 0 && self.last.engine.is_blocked(hash)).then(|| self.return_stock())?;
-        Some(self.route.engine().peek_n(hash, cost)).filter(|peeked| !peeked.is_allowed())
+        (cost > 0 && self.route.is_blocked()).then(|| self.return_stock())?;
+        Some(self.route.engine.peek_n(self.route.key, cost)).filter(|peeked| !peeked.is_allowed())
     }
 
     /// Takes a block, or as much of one as there is, and spends `cost`.
     #[cold]
     fn restock(&mut self, cost: u64) -> Result<(), Decision> {
-        if let Some(engine) = self.route.moved_from(&self.last.engine) {
+        let policy = self.route.policy();
+        if !self.last.record.policy.carries_over_to(&policy) {
             self.return_stock();
-            self.last.engine = engine;
         }
-        let policy = self.last.engine.policy();
         // The stock must not make an impossible cost possible.
         let least = if cost > policy.burst() { cost } else { cost - self.stock };
         let most = if policy.algorithm() == Algorithm::LeakyBucket { least } else { self.block };
         let request = Request::Take { least, most: most.max(least) };
-        let (engine, hash) = (&self.last.engine, self.route.hash);
+        let Route { engine, key } = &self.route;
         let Admitted { record, .. } = match self.blocks_taken < BLOCKS_WITH_RECEIPTS {
-            true => engine.admit(hash, request)?,
-            false => engine.admit_without_ledger(hash, request)?,
+            true => engine.admit(*key, request)?,
+            false => engine.admit_without_account(*key, request)?,
         };
         self.blocks_taken += 1;
         self.last.refund(0);

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use crate::algorithm::{Patience, Request};
 
 /// In a group up to this long, comparing every pair is as quick as a map, and allocates nothing.
-const SHORT_GROUP: usize = 32;
+pub(super) const SHORT_GROUP: usize = 32;
 
 /// How a limit takes part in a group.
 #[derive(Clone, Copy, Default)]

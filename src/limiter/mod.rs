@@ -16,6 +16,7 @@ mod receipt;
 mod route;
 #[cfg(feature = "tiers")]
 pub(crate) mod tiers;
+mod under;
 pub(crate) mod wait;
 
 pub use builder::Builder;
@@ -29,3 +30,4 @@ pub use meter::{Meter, MeterState};
 use receipt::Charge;
 pub use receipt::Receipt;
 pub(crate) use route::Route;
+pub use under::Under;

@@ -1,9 +1,10 @@
 //! The calls that every limiter has, written once so that their names and meanings agree.
 //! Each only forwards to an engine or a constructor.
 
-/// Defines the per-key calls. The type supplies `route(key, |engine, hash| ...)` and `LOOKUP`.
+/// Defines the per-key calls. The type supplies `locate(key, purpose)`, which lends an engine for
+/// `$life`.
 macro_rules! operations {
-    ($($key:ident: $key_type:ty)?) => {
+    ($life:lifetime $(, $key:ident: $key_type:ty)?) => {
         /// Decides a call of cost 1, and charges it if it is admitted.
         #[inline]
         pub fn check(&self $(, $key: $key_type)?) -> $crate::Decision {
@@ -13,7 +14,8 @@ macro_rules! operations {
         /// Decides a call of `cost`, and charges all of it or none. Cost 0 always passes.
         #[inline]
         pub fn check_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
-            self.route($($key,)? |engine, hash| engine.check_now(hash, Self::LOOKUP, cost))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            engine.check(key, cost)
         }
 
         /// [`check_n`](Self::check_n) at a time that the caller already has, which saves reading
@@ -32,7 +34,8 @@ macro_rules! operations {
             cost: u64,
             now: ::std::time::Duration,
         ) -> $crate::Decision {
-            self.route($($key,)? |engine, hash| engine.check_at(hash, Self::LOOKUP, cost, now))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            engine.check_at(key, cost, now)
         }
 
         /// [`peek_n`](Self::peek_n) at cost 1.
@@ -43,13 +46,15 @@ macro_rules! operations {
         /// Whether a call of `cost` would be admitted. Nothing is charged or stored, so
         /// `remaining` is what fits now.
         pub fn peek_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
-            self.route($($key,)? |engine, hash| engine.peek_n(hash, cost))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
+            engine.peek_n(key, cost)
         }
 
         /// Charges as much of `most` as fits now, and returns how much that was.
         #[must_use = "only the returned cost was admitted"]
         pub fn take_up_to(&self, $($key: $key_type,)? most: u64) -> u64 {
-            self.route($($key,)? |engine, hash| engine.take_up_to(hash, most))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            engine.take_up_to(key, most)
         }
 
         /// Charges `cost` after the fact, into debt if it does not fit. A bucket's debt lasts
@@ -58,13 +63,15 @@ macro_rules! operations {
         /// The decision is allowed if the charge was recorded, which only a full table or
         /// `blocked` prevents.
         pub fn charge(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
-            self.route($($key,)? |engine, hash| engine.charge(hash, cost))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            engine.charge(key, cost)
         }
 
         /// Gives back `cost` of what is [used](crate::Decision::used), down to nothing. It needs no
         /// receipt, and nothing is saved up: for a bonus, raise the limit.
         pub fn credit(&self, $($key: $key_type,)? cost: u64) {
-            self.route($($key,)? |engine, hash| engine.lower_trail(hash, |it| it.credit(hash, cost)))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
+            engine.credit(key, cost);
         }
 
         /// [`check_n`](Self::check_n) with a [`Receipt`](crate::Receipt), by which the actual
@@ -74,7 +81,8 @@ macro_rules! operations {
             $($key: $key_type,)?
             cost: u64,
         ) -> Result<$crate::Receipt, $crate::Decision> {
-            self.route($($key,)? |engine, hash| $crate::Receipt::acquire(engine, hash, cost))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            $crate::Receipt::request(engine, key, $crate::algorithm::Request::check(cost))
         }
 
         /// Reserves a turn: the call may go after [`Receipt::delay`](crate::Receipt::delay).
@@ -92,50 +100,73 @@ macro_rules! operations {
             $($key: $key_type,)?
             cost: u64,
         ) -> Result<$crate::Receipt, $crate::Decision> {
-            self.route($($key,)? |engine, hash| $crate::Receipt::reserve(engine, hash, cost))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            $crate::Receipt::request(engine, key, $crate::algorithm::Request::reserve(cost))
         }
 
-        /// Forgets what has been used. Receipts from before refund nothing, and waiters go on. A
-        /// block stays.
+        /// Forgets what has been used, under every shape of policy. Receipts from before refund
+        /// nothing, and waiters go on. A block stays.
         pub fn reset(&self $(, $key: $key_type)?) {
-            self.route($($key,)? |engine, hash| engine.lower_trail(hash, |it| it.reset(hash)))
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
+            engine.reset(key.hash);
         }
-    };
-}
-pub(crate) use operations;
 
-/// Defines the calls whose result goes on asking. The type supplies `route_to(key)`.
-macro_rules! lasting_operations {
-    ($($key:ident: $key_type:ty)?) => {
         /// Waits until a call of `cost` may go. See [`Wait`](crate::Wait).
         pub fn wait(&self, $($key: $key_type,)? cost: u64) -> $crate::Wait {
-            $crate::Wait::new(self.route_to($($key)?), cost)
+            $crate::Wait::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)), cost)
         }
 
         /// This limit, to [pace](crate::pace) a stream, a sink, a reader or a writer by.
         pub fn pacer(&self $(, $key: $key_type)?) -> $crate::pace::Pacer {
-            $crate::pace::Pacer::new(self.route_to($($key)?))
+            $crate::pace::Pacer::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)))
         }
 
         /// A [`Lease`](crate::Lease) that takes `block` tokens at a time, for one thread to spend.
         pub fn lease(&self, $($key: $key_type,)? block: u64) -> $crate::Lease {
-            $crate::Lease::new(self.route_to($($key)?), block)
+            $crate::Lease::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)), block)
+        }
+
+        /// This limit, to check together with others in [`check_all`](crate::check_all).
+        #[inline]
+        pub fn limit(&self $(, $key: $key_type)?) -> $crate::Limit<$life> {
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            $crate::Limit::new(engine, key)
+        }
+
+        /// Refuses calls with [`Outcome::Blocked`](crate::Outcome) and holds the waiters, for
+        /// `length` from now or until a longer block ends. The block holds under every policy and
+        /// tier. What has been used refills or expires as ever.
+        ///
+        /// It fails if there is no room for another block.
+        pub fn block_for(
+            &self,
+            $($key: $key_type,)?
+            length: ::std::time::Duration,
+        ) -> Result<(), $crate::Error> {
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
+            engine.block_for(key.hash, length)
+        }
+
+        /// Ends the block, if there is one. What has been used still counts.
+        pub fn unblock(&self $(, $key: $key_type)?) {
+            let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
+            engine.unblock(key.hash);
         }
     };
 }
-pub(crate) use lasting_operations;
+pub(crate) use operations;
 
 /// Defines the calls on a whole limiter that has one `engine`.
 macro_rules! management {
     () => {
         /// The name given to the builder.
         pub fn name(&self) -> &str {
-            &self.engine.settings().name
+            self.engine.name()
         }
 
         /// The policy in force.
         pub fn policy(&self) -> $crate::Policy {
-            self.engine.policy()
+            self.engine.policy($crate::engine::Key::own(0))
         }
 
         /// Changes the policy for every clone. What has been used carries over, and nothing
@@ -146,6 +177,33 @@ macro_rules! management {
         /// go on without waiting while this thread makes one pass over the table.
         pub fn set_policy(&self, policy: $crate::Policy) -> Result<(), $crate::Error> {
             self.engine.change_policy(policy, $crate::engine::Usage::Carry)
+        }
+
+        /// The same calls under a policy that the caller has at hand, say from a token or a database
+        /// row. Call it for each request: it takes no lock and allocates nothing, once the policy's
+        /// rate or window has been seen.
+        ///
+        /// Usage is counted for each key and each *shape* of policy. All buckets are one shape. A
+        /// window's shape is its algorithm and where its windows begin and end. So a key that moves
+        /// from `100k/month` to `105k/month` keeps what it has used, and one that moves to `10/s` gets
+        /// a second count, with the first still there when it returns.
+        ///
+        /// This names a key's one plan. Two buckets on one key share a debt, so separate budgets, as
+        /// for two routes, need two limiters or two keys.
+        ///
+        /// ```
+        /// use dripgate::Limiter;
+        ///
+        /// let limiter = Limiter::<str>::new("fixed-window 1000/30d".parse()?);
+        /// assert!(limiter.check_n("alice", 900).is_allowed());
+        ///
+        /// let upgraded = "fixed-window 5000/30d".parse()?;
+        /// assert_eq!(limiter.under(upgraded).peek("alice").remaining(), 4100);
+        /// # Ok::<(), dripgate::Error>(())
+        /// ```
+        #[inline]
+        pub fn under(&self, policy: $crate::Policy) -> $crate::Under<'_, Self> {
+            $crate::Under { limiter: self, limit: policy }
         }
 
         /// Changes to any policy and forgets all that has been used. Fails only if that needs a

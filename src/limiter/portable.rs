@@ -9,8 +9,8 @@ use rapidhash::v3::{
     DEFAULT_RAPID_SECRETS, RapidSecrets, rapidhash_v3_inline, rapidhash_v3_seeded,
 };
 
+use super::hasher::Purpose;
 use crate::error::{Error, ErrorKind};
-use crate::store::table::recoverable;
 
 const SHORTEST_SECRET: usize = 16;
 
@@ -65,9 +65,12 @@ impl Saving {
 
 impl PortableHash {
     #[inline(always)]
-    pub(crate) fn hash_one(&self, key: impl Hash) -> u64 {
-        let [seed, secrets @ ..] = *self.seed.get_or_init(|| self.drawn);
-        recoverable(hash_with(RapidSecrets { seed, secrets }, key))
+    pub(crate) fn hash(&self, key: impl Hash, purpose: Purpose) -> u64 {
+        let [seed, secrets @ ..] = *match purpose {
+            Purpose::Store => self.seed.get_or_init(|| self.drawn),
+            Purpose::Read => self.seed.get().unwrap_or(&self.drawn),
+        };
+        hash_with(RapidSecrets { seed, secrets }, key)
     }
 
     pub(crate) fn seed(&self) -> Option<&Seed> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::listing::Correction;
 use crate::algorithm::{Figures, Request};
 use crate::decision::Decision;
-use crate::engine::{Admitted, ChargeRecord, Engine};
+use crate::engine::{Admitted, ChargeRecord, Engine, Key};
 
 /// One limit's part of a receipt. Dropping it keeps the charge.
 pub(crate) struct Charge {
@@ -20,17 +20,7 @@ pub(crate) struct Charge {
 impl Charge {
     /// Gives back up to `tokens`, and nothing ever after.
     pub(crate) fn refund(&mut self, tokens: u64) {
-        let record = self.record.take();
-        self.engine.refund(record, tokens);
-        if tokens.min(record.cost) > 0 {
-            self.engine.correct_trail(&record, tokens.min(record.cost));
-        }
-    }
-
-    /// Charges `cost` more. A full table counts its refusal; the call has happened either way.
-    fn add(&self, cost: u64) {
-        _ = self.engine.charge(self.record.hash, cost);
-        self.engine.correct_trail(&self.record, 0);
+        self.engine.refund(&self.record.take(), tokens);
     }
 }
 
@@ -59,8 +49,9 @@ impl Drop for Charge {
 /// ```
 ///
 /// A refund leaves a key as if the call had cost less from the start. What has refilled or expired
-/// meanwhile does not come back a second time, and nothing does after a reset. Under a bucket, that
-/// takes a record for each open receipt, which is kept behind a short lock that no check takes.
+/// meanwhile does not come back a second time, and nothing does after a reset. It
+/// settles on the count that was charged, whatever policy the key has by then. While it is open, calls
+/// on its key take a short lock.
 ///
 /// Refunding twice does not compile:
 ///
@@ -81,18 +72,10 @@ pub struct Receipt {
 impl Receipt {
     pub(crate) fn request(
         engine: &Arc<Engine>,
-        hash: u64,
+        key: Key,
         request: Request,
     ) -> Result<Self, Decision> {
-        engine.admit(hash, request).map(|admitted| Self::single(engine.clone(), admitted))
-    }
-
-    pub(crate) fn acquire(engine: &Arc<Engine>, hash: u64, cost: u64) -> Result<Self, Decision> {
-        Self::request(engine, hash, Request::check(cost))
-    }
-
-    pub(crate) fn reserve(engine: &Arc<Engine>, hash: u64, cost: u64) -> Result<Self, Decision> {
-        Self::request(engine, hash, Request::reserve(cost))
+        engine.admit(key, request).map(|admitted| Self::single(engine.clone(), admitted))
     }
 
     pub(crate) fn single(engine: Arc<Engine>, Admitted { decision, record }: Admitted) -> Self {
@@ -129,7 +112,7 @@ impl Receipt {
         for charge in self.charges_mut() {
             match Correction::of(estimate, actual, charge.weight) {
                 Correction::Refund(tokens) => charge.refund(tokens),
-                Correction::Charge(cost) => charge.add(cost),
+                Correction::Charge(cost) => charge.engine.charge_more(&charge.record, cost),
             }
         }
     }

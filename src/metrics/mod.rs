@@ -62,12 +62,12 @@ where
     /// [`Limiter::publish_metrics`] for each tier, with a `tier` label as well.
     pub fn publish_metrics(&self) {
         let tiers = || self.stats().into_iter().map(|(tier, stats)| (Some(tier), stats)).collect();
-        publish(self.name(), &self.state.environment, tiers);
+        publish(self.name(), &self.state.engine, tiers);
     }
 
     #[cfg(feature = "tower")]
     pub(crate) fn metrics_label(&self) -> Cow<'_, str> {
-        label(self.name(), &self.state.environment)
+        label(self.name(), &self.state.engine)
     }
 }
 

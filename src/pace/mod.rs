@@ -75,6 +75,6 @@ impl Pacer {
 
 impl fmt::Debug for Pacer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pacer").field("policy", &self.route.engine().policy()).finish()
+        f.debug_struct("Pacer").field("policy", &self.route.policy()).finish()
     }
 }

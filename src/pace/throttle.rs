@@ -15,7 +15,6 @@
 //! 6. One that shares a bucket and spreads its calls over time, as under a second, slower pacer,
 //!    queues for its next turn before this one runs out. It could not make up for time in the queue.
 
-use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ use super::streak::Streak;
 use crate::algorithm::Outcome;
 use crate::clock::nanos;
 use crate::decision::Decision;
-use crate::engine::{Engine, new_ticket};
+use crate::engine::new_ticket;
 use crate::limiter::wait::Wait;
 use crate::limiter::{Receipt, Route};
 use crate::policy::{Algorithm, Policy};
@@ -40,7 +39,6 @@ const MOST_MISSES: u32 = 40;
 
 pub(super) struct Throttle {
     route: Route,
-    engine: Arc<Engine>,
     unit: Unit,
     sizes: Sizes,
     wait: Option<Wait>,
@@ -78,11 +76,9 @@ struct Asked {
 
 impl Throttle {
     pub(super) fn new(route: Route, unit: Unit) -> Self {
-        let engine = route.engine();
         Self {
-            sizes: Sizes::new(engine.policy(), unit),
+            sizes: Sizes::new(route.policy(), unit),
             route,
-            engine,
             unit,
             wait: None,
             asked: Asked::default(),
@@ -110,8 +106,8 @@ impl Throttle {
     /// Whether calls of any size may go without being counted.
     pub(super) fn is_open(&mut self) -> bool {
         self.follow_policy();
-        let is_open = self.sizes.policy.algorithm() == Algorithm::Unlimited
-            && !self.engine.is_blocked(self.route.hash);
+        let is_open =
+            self.sizes.policy.algorithm() == Algorithm::Unlimited && !self.route.is_blocked();
         if is_open {
             self.release();
         }
@@ -161,7 +157,7 @@ impl Throttle {
                 Some(Err(refusal)) => expected = self.retry(refusal, least)?,
                 None if self.credit.left() >= enough => {
                     // These tokens may date from before a block.
-                    if !self.engine.is_blocked(self.route.hash) {
+                    if !self.route.is_blocked() {
                         return Poll::Ready(Ok(self.credit.left().min(need)));
                     }
                     self.release();
@@ -170,7 +166,7 @@ impl Throttle {
             }
             if self.shares_a_window() && self.streak.since_pause >= self.sizes.turn {
                 self.streak.since_pause = 0;
-                self.pause = Some(Pause::new(self.engine.clock(), TICK));
+                self.pause = Some(Pause::new(self.route.engine.clock(), TICK));
             } else {
                 let left = self.credit.left();
                 let most = self.sizes.call(wanted).max(call_size.saturating_sub(left));
@@ -224,7 +220,7 @@ impl Throttle {
             } else {
                 self.loses_refunds(short_call).then_some(TICK)
             };
-            self.grace = span.map(|span| Pause::new(self.engine.clock(), span));
+            self.grace = span.map(|span| Pause::new(self.route.engine.clock(), span));
         }
         self.has_moved = false;
         if let Some(grace) = self.grace.as_mut().filter(|_| has_more) {
@@ -259,12 +255,8 @@ impl Throttle {
     }
 
     fn follow_policy(&mut self) {
-        let moved_to = self.route.moved_from(&self.engine);
-        let policy = moved_to.as_ref().unwrap_or(&self.engine).policy();
-        if moved_to.is_some() || policy != self.sizes.policy {
-            if let Some(engine) = moved_to {
-                self.engine = engine;
-            }
+        let policy = self.route.policy();
+        if policy != self.sizes.policy {
             self.sizes = Sizes::new(policy, self.unit);
             (self.next_turn, self.streak.round) = (None, 0);
             self.credit.refund();
@@ -346,8 +338,12 @@ impl Throttle {
     /// A wait that has its place before it is polled.
     fn join_queue(&self, cost: u64, due: u64) -> Option<QueuedTurn> {
         let queued =
-            self.engine.join_queue((self.route.hash, cost), new_ticket(), u64::MAX).ok()?;
-        Some(QueuedTurn { wait: Receipt::single(self.engine.clone(), queued).wait(), cost, due })
+            self.route.engine.join_queue((self.route.key, cost), new_ticket(), u64::MAX).ok()?;
+        Some(QueuedTurn {
+            wait: Receipt::single(self.route.engine.clone(), queued).wait(),
+            cost,
+            due,
+        })
     }
 
     fn collect(&mut self, receipt: Receipt) {
@@ -368,10 +364,10 @@ impl Throttle {
     }
 
     fn peek(&self, cost: u64) -> Decision {
-        self.engine.peek_n(self.route.hash, cost)
+        self.route.engine.peek_n(self.route.key, cost)
     }
 
     fn now(&self) -> u64 {
-        self.engine.clock().now()
+        self.route.engine.clock().now()
     }
 }

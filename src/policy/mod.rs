@@ -280,16 +280,16 @@ impl Policy {
         self.calendar
     }
 
+    /// For buckets.
+    pub(crate) fn is_faster_than(&self, other: &Self) -> bool {
+        let times = |one: &Self, other: &Self| u128::from(one.count) * u128::from(other.period_ns);
+        times(self, other) > times(other, self)
+    }
+
     /// Whether what a key has used under `self` means the same under `next`.
     pub(crate) fn carries_over_to(&self, next: &Self) -> bool {
-        use Algorithm::{Gcra, TokenBucket};
-        match (self.algorithm, next.algorithm) {
-            (TokenBucket | Gcra, TokenBucket | Gcra) => true,
-            (old, new) if old.is_bucket() => old == new,
-            (old, new) => {
-                (old, self.period_ns, self.calendar) == (new, next.period_ns, next.calendar)
-            }
-        }
+        let shape = |policy: &Self| (policy.algorithm, policy.period_ns, policy.calendar);
+        self.algorithm.is_bucket() && next.algorithm.is_bucket() || shape(self) == shape(next)
     }
 
     /// [`carries_over_to`](Self::carries_over_to), with the error for a user if it does not.

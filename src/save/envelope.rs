@@ -8,7 +8,7 @@ use super::invalid;
 use crate::error::Error;
 
 const MAGIC: &[u8; 8] = b"dripgate";
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 /// The magic, the version, the body's length and the checksum of those.
 const HEADER_BYTES: usize = 24;
 /// Room for some 800 million keys.
@@ -34,8 +34,15 @@ pub(super) fn write(body: &[u8], mut writer: impl Write) -> Result<(), Error> {
         .map_err(|cause| failed("write", cause))
 }
 
-/// Reads to the end of one save, and no further. Memory grows only as bytes arrive.
-pub(super) fn read(mut reader: impl Read) -> Result<Vec<u8>, Error> {
+/// Whether these first bytes of a file are those of a save that a later release wrote.
+pub(super) fn is_newer(start: &[u8]) -> bool {
+    let version = start.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk());
+    version.is_some_and(|version| u32::from_le_bytes(*version) > VERSION)
+}
+
+/// Reads to the end of one save, and no further. Memory grows only as bytes arrive. Returns the
+/// format's version and the body.
+pub(super) fn read(mut reader: impl Read) -> Result<(u32, Vec<u8>), Error> {
     let mut read_up_to = |length| {
         let mut bytes = Vec::new();
         let read = reader.by_ref().take(length).read_to_end(&mut bytes);
@@ -57,10 +64,10 @@ pub(super) fn read(mut reader: impl Read) -> Result<Vec<u8>, Error> {
     if version > VERSION {
         let doubt = if is_sound { "" } else { ", or it is damaged" };
         return Err(invalid(format!(
-            "the save has format version {version}, and this release reads version {VERSION}: a \
+            "the save has format version {version}, and this release reads up to {VERSION}: a \
              newer one wrote it{doubt}"
         )));
-    } else if !is_sound || version != VERSION {
+    } else if !is_sound || version == 0 {
         return Err(damaged("its header's checksum is wrong"));
     }
     too_long(length)?;
@@ -74,5 +81,5 @@ pub(super) fn read(mut reader: impl Read) -> Result<Vec<u8>, Error> {
     } else if checksum != crc32fast::hash(&body).to_le_bytes() {
         return Err(damaged("its checksum is wrong"));
     }
-    Ok(body)
+    Ok((version, body))
 }

@@ -2,7 +2,7 @@
 
 use super::invalid;
 use crate::error::Error;
-use crate::store::table::recoverable;
+use crate::store::table::KEY_MASK;
 
 const HASH_BYTES: usize = 7;
 
@@ -68,7 +68,7 @@ impl<'a> Fields<'a> {
     }
 
     pub(super) fn hash(&mut self) -> Result<u64, Error> {
-        self.little_endian(HASH_BYTES).map(recoverable)
+        self.little_endian(HASH_BYTES).map(|hash| hash & KEY_MASK)
     }
 
     fn little_endian(&mut self, length: usize) -> Result<u64, Error> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -10,6 +10,8 @@ use crate::error::{Error, ErrorKind};
 use crate::sync::unpoisoned;
 
 const UNFINISHED: &str = ".dripgate-tmp";
+/// As many as Linux follows.
+const MOST_LINKS: usize = 40;
 /// Another process may be writing one that is newer.
 const ABANDONED: Duration = Duration::from_secs(3_600);
 
@@ -25,15 +27,31 @@ pub(super) fn open(path: &Path) -> Result<Option<File>, Error> {
     }
 }
 
+/// The file that `path` leads to, whether or not it exists yet. A link stays, and its target is written.
+pub(super) fn target(path: &Path) -> PathBuf {
+    let followed = |link: &PathBuf| Some(folder(link).join(link.read_link().ok()?));
+    let last = std::iter::successors(Some(path.to_owned()), followed).take(MOST_LINKS).last();
+    let last = last.unwrap_or_else(|| path.into());
+    folder(&last)
+        .canonicalize()
+        .ok()
+        .zip(last.file_name())
+        .map_or(last.clone(), |(folder, name)| folder.join(name))
+}
+
+/// Keeps other saves to the folder of `path` away, in this process and in others, until it is dropped.
+pub(super) fn lock(path: &Path) -> impl Sized {
+    /// So that a timer's save cannot land on top of the later one at shutdown.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let turn = unpoisoned(ONE_AT_A_TIME.lock());
+    // Where a folder cannot be locked, only saves in the very same moment can miss each other.
+    (File::open(folder(path)).and_then(|folder| folder.lock().map(|()| folder)), turn)
+}
+
 pub(super) fn replace(
     path: &Path,
     write: impl FnOnce(&mut File) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    /// So that a timer's save cannot land on top of the later one at shutdown.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = unpoisoned(ONE_AT_A_TIME.lock());
-    // A link stays, and its target is replaced.
-    let path = &path.canonicalize().unwrap_or_else(|_| path.into());
     remove_leftovers(path);
     let mut file = tempfile::Builder::new()
         .prefix(path.file_name().unwrap_or_default())
@@ -45,9 +63,25 @@ pub(super) fn replace(
         file.as_file().sync_all()?;
         file.persist(path)?;
         // The new name is on disk only once its folder is.
-        if cfg!(unix) { File::open(folder(path))?.sync_all() } else { Ok(()) }
+        if cfg!(unix) { unless_unsupported(File::open(folder(path))?.sync_all()) } else { Ok(()) }
     };
-    put_in_place().map_err(|cause| failed("write", cause))
+    put_in_place().map_err(not_replaced)
+}
+
+/// Some file systems cannot sync a folder, and the save is whole all the same.
+fn unless_unsupported(synced: io::Result<()>) -> io::Result<()> {
+    synced.or_else(|cause| match cause.kind() {
+        io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => Ok(()),
+        _ => Err(cause),
+    })
+}
+
+fn not_replaced(cause: io::Error) -> Error {
+    if cause.kind() != io::ErrorKind::ResourceBusy {
+        return failed("write", cause);
+    }
+    let message = "cannot replace the save, since the file itself is a mount; mount the folder that it is in instead";
+    Error::new(ErrorKind::Io, message)
 }
 
 /// Removes what crashes have left. It is only tidying, so its errors are no save's.
@@ -67,4 +101,25 @@ fn remove_leftovers(path: &Path) {
 
 fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    const EIO: i32 = 5;
+    const EBUSY: i32 = 16;
+    const EINVAL: i32 = 22;
+
+    #[test]
+    fn a_file_that_is_a_mount_says_to_mount_the_folder() {
+        let message = not_replaced(io::Error::from_raw_os_error(EBUSY)).to_string();
+        assert!(message.contains("mount the folder"), "{message}");
+    }
+
+    #[test]
+    fn a_folder_that_cannot_be_synced_is_no_failure_but_a_broken_disk_is() {
+        assert!(unless_unsupported(Err(io::Error::from_raw_os_error(EINVAL))).is_ok());
+        assert!(unless_unsupported(Err(io::Error::from_raw_os_error(EIO))).is_err());
+    }
 }

@@ -3,11 +3,11 @@
 mod envelope;
 mod fields;
 mod file;
+mod history;
+mod limiter;
+mod part;
 mod record;
 mod section;
-#[cfg(feature = "tiers")]
-mod tiered;
-mod untiered;
 
 use std::fmt;
 use std::io::{Read, Write};
@@ -15,9 +15,9 @@ use std::path::Path;
 
 use crate::engine::Merged;
 use crate::error::{Error, ErrorKind};
-use crate::limiter::portable::PortableHash;
 use crate::limiter::{DirectLimiter, Limiter};
-use record::{Contents, Kind, Record};
+pub(crate) use history::History;
+use part::{Part, Together};
 use sealed::{Listed, Parts};
 
 /// A limiter, or a tuple or `Vec` of them, whose usage and blocks can outlive the process.
@@ -43,16 +43,7 @@ pub trait Saveable: Parts {
     /// Writes the keys that are in debt, and the blocks. Checks go on meanwhile, and each key is read
     /// at its own instant. The save is put together in memory first, so a slow `writer` delays nothing.
     fn save(&self, writer: impl Write) -> Result<(), Error> {
-        let mut body = Vec::new();
-        for part in distinct(self)? {
-            let (hash, contents) = (part.portable_hash()?, part.contents());
-            // Read last: the first key may have come meanwhile.
-            let seed = hash.and_then(PortableHash::seed).copied().unwrap_or_default();
-            let example = hash.map_or(0, |hash| hash.example);
-            let (name, kind) = (part.name().into(), part.kind());
-            Record { name, kind, example, seed, contents }.write(&mut body);
-        }
-        envelope::write(&body, writer)
+        envelope::write(&Together::of(self)?.body(), writer)
     }
 
     /// Reads one save, and raises each key's usage to what is left of it by now. It lowers none, and
@@ -61,46 +52,27 @@ pub trait Saveable: Parts {
     /// It fails, and changes nothing, on a save that is cut short, damaged, newer or of other
     /// limiters, if keys would hash differently, or if usage cannot carry over to today's policy.
     fn restore(&self, reader: impl Read) -> Result<Restored, Error> {
-        let parts = distinct(self)?;
-        let records = Record::read_all(&envelope::read(reader)?)?;
-        let (mut matched, mut restored) = (Vec::new(), Restored::default());
-        for record in &records {
-            match parts.iter().find(|part| part.name() == record.name) {
-                Some(part) => matched.push((*part, record)),
-                None => restored.unmatched += record.contents.keys(),
-            }
-        }
-        if matched.is_empty() && !(records.is_empty() || parts.is_empty()) {
-            let saved: Vec<_> = records.iter().take(8).map(|record| &record.name).collect();
-            let ours: Vec<_> = parts.iter().map(|part| part.name()).collect();
-            return Err(invalid(format!("the save is of the limiters {saved:?}, not {ours:?}")));
-        }
-        for step in [must_fit, share_seed] {
-            for (part, record) in &matched {
-                step(*part, record)
-                    .map_err(|error| error.of(format!("limiter {:?}", record.name)))?;
-            }
-        }
-        matched.iter().for_each(|(part, record)| part.restore(&record.contents, &mut restored));
-        Ok(restored)
+        let together = Together::of(self)?;
+        let (version, body) = envelope::read(reader)?;
+        together.restore(version, &body)
     }
 
     /// [`save`](Self::save)s to a file that only its owner can read, which replaces `path` once it
     /// is whole and on disk. A crash meanwhile leaves the last save, and perhaps a part of the new one
     /// beside it, which a save an hour later removes.
+    ///
+    /// It fails with [`SaveConflict`](ErrorKind::SaveConflict), and keeps the file, if that holds usage
+    /// and the limiter has never restored. If another process has saved there since this one read or
+    /// wrote it, each key keeps the higher of its two usages. That is reported once, with the same kind.
     fn save_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
-        file::replace(path, |file| self.save(file)).map_err(|error| error.of(path.display()))
+        Together::of(self)?.save_file(&file::target(path)).map_err(|error| error.of(path.display()))
     }
 
     /// [`restore`](Self::restore)s from a file. `None` if there is none yet, as at the first start.
     fn restore_file(&self, path: impl AsRef<Path>) -> Result<Option<Restored>, Error> {
-        // Without a file, these mistakes would otherwise show only at the first save.
-        distinct(self)?.iter().try_for_each(|part| part.portable_hash().map(drop))?;
         let path = path.as_ref();
-        let restored =
-            file::open(path).and_then(|file| file.map(|it| self.restore(it)).transpose());
-        restored.map_err(|error| error.of(path.display()))
+        Together::of(self)?.restore_file(path).map_err(|error| error.of(path.display()))
     }
 }
 
@@ -114,7 +86,7 @@ pub struct Restored {
     pub recovered: u64,
     /// Keys and blocks that there was no room for.
     pub left_out: u64,
-    /// Keys of a limiter, a tier or a per-key policy that is no longer there.
+    /// Keys of a limiter that is no longer there.
     pub unmatched: u64,
     /// Blocks that are in force again.
     pub blocks: u64,
@@ -139,78 +111,6 @@ impl fmt::Display for Restored {
              room: {left_out}, unmatched: {unmatched}; blocks restored: {blocks}"
         )
     }
-}
-
-/// One limiter of those that are saved together.
-trait Part {
-    fn name(&self) -> &str;
-
-    fn kind(&self) -> Kind;
-
-    /// `None` if it has no keys. Fails if it was not built to be saved.
-    fn portable_hash(&self) -> Result<Option<&PortableHash>, Error>;
-
-    fn contents(&self) -> Contents;
-
-    /// Does all that can fail, and nothing that a call can see.
-    fn prepare(&self, contents: &Contents) -> Result<(), Error>;
-
-    fn restore(&self, contents: &Contents, restored: &mut Restored);
-}
-
-fn distinct(limiters: &(impl Parts + ?Sized)) -> Result<Vec<&dyn Part>, Error> {
-    let mut listed = Listed(Vec::new());
-    limiters.list(&mut listed);
-    listed.0.sort_by_key(|part| part.name());
-    let Some(pair) = listed.0.windows(2).find(|pair| pair[0].name() == pair[1].name()) else {
-        return Ok(listed.0);
-    };
-    let message = format!(
-        "two limiters are named {:?}; give each that is saved with others a `name` of its own",
-        pair[0].name()
-    );
-    Err(Error::new(ErrorKind::InvalidConfig, message))
-}
-
-fn must_fit(part: &dyn Part, record: &Record) -> Result<(), Error> {
-    if record.kind != part.kind() {
-        return Err(invalid(format!(
-            "the save is of a {}, and this is a {}",
-            record.kind,
-            part.kind()
-        )));
-    }
-    if let Some(hash) = part.portable_hash()?.filter(|_| !record.contents.is_empty()) {
-        if hash.example != record.example {
-            return Err(invalid(
-                "keys would hash differently than when they were saved: the key's type, its `Hash` \
-                 or the example key has changed",
-            ));
-        } else if hash.seed().is_some_and(|seed| *seed != record.seed) {
-            return Err(another_seed());
-        }
-    }
-    part.prepare(&record.contents)
-}
-
-fn share_seed(part: &dyn Part, record: &Record) -> Result<(), Error> {
-    let hash = part.portable_hash()?.filter(|_| !record.contents.is_empty());
-    hash.is_none_or(|hash| hash.adopt(&record.seed)).then_some(()).ok_or_else(another_seed)
-}
-
-fn another_seed() -> Error {
-    invalid(
-        "keys would hash differently than when they were saved, since the seed differs: restore \
-         before the limiter's first call, or build both with the same `saveable_with_secret`",
-    )
-}
-
-fn must_be_saveable<'a>(
-    hash: Option<&'a PortableHash>,
-    name: &str,
-) -> Result<Option<&'a PortableHash>, Error> {
-    let message = || format!("the limiter {name:?} was not built with `saveable`");
-    hash.map(Some).ok_or_else(|| Error::new(ErrorKind::InvalidConfig, message()))
 }
 
 fn invalid(message: impl Into<String>) -> Error {

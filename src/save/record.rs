@@ -107,16 +107,16 @@ impl Record {
     }
 
     /// Checks every field, so that restoring them cannot fail.
-    pub(super) fn read_all(body: &[u8]) -> Result<Vec<Self>, Error> {
+    pub(super) fn read_all(version: u32, body: &[u8]) -> Result<Vec<Self>, Error> {
         let (mut fields, mut records) = (Fields(body), Vec::new());
         while !fields.is_empty() {
-            records.push(Self::read(&mut fields)?);
+            records.push(Self::read(version, &mut fields)?);
         }
         let is_in_order = records.is_sorted_by(|one, next| one.name < next.name);
         is_in_order.then_some(records).ok_or_else(|| damaged("its limiters are out of order"))
     }
 
-    fn read(fields: &mut Fields<'_>) -> Result<Self, Error> {
+    fn read(version: u32, fields: &mut Fields<'_>) -> Result<Self, Error> {
         let name = fields.text()?.into();
         let kind = fields.one_of(&[Kind::Direct, Kind::Keyed, Kind::Tiered])?;
         let (example, mut seed) = (fields.word()?, Seed::default());
@@ -130,7 +130,7 @@ impl Record {
             blocks.push((fields.hash()?, fields.number()?));
         }
         for _ in 0..fields.number()? {
-            sections.push(Section::read(fields)?);
+            sections.push(Section::read(version, kind, fields)?);
         }
         Ok(Self { name, kind, example, seed, contents: Contents { saved, blocks, sections } })
     }

@@ -4,27 +4,50 @@ use std::cmp::Reverse;
 
 use super::fields::{Fields, PutField, damaged};
 use super::invalid;
-use super::record::Instant;
+use super::record::{Instant, Kind};
 use crate::algorithm::Params;
 use crate::algorithm::standing::{Standing, debt_of, units_of};
 use crate::clock::END_OF_TIME;
-use crate::engine::{Engine, Floor, Stay};
+use crate::engine::{Engine, Floor, Plan};
 use crate::error::{Error, ErrorKind};
 use crate::policy::range::window_tick;
 use crate::policy::{Algorithm, Policy};
 
-/// Where its keys were. Sections are in this order, so that a trail is restored oldest first.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Place {
-    pub stay: Stay,
-    /// Whether they were there because callers named the tier.
-    pub is_named: bool,
+/// What a section's policy was to its limiter or tier.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Role {
+    /// Its own.
+    Own,
+    /// One that came with the call, was one key's own, or that the tier no longer had.
+    Other,
+    /// In version 1: that of a tier which the keys had left for another kind of policy.
+    Left,
+    /// In version 1: that of a tier which the keys had left, with a copy of their usage.
+    Copy,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Origin {
+    pub role: Role,
     /// `None` for a per-key policy, or in a limiter without tiers.
     pub tier: Option<String>,
 }
 
+impl Origin {
+    fn read(version: u32, kind: Kind, fields: &mut Fields<'_>) -> Result<Self, Error> {
+        use Role::{Copy, Left, Other, Own};
+        let (role, has_tier) = match version {
+            1 => (fields.one_of(&[Copy, Left, Own, Own])?, fields.one_of(&[false, true, true])?),
+            _ => (fields.one_of(&[Own, Other])?, fields.one_of(&[false, true])?),
+        };
+        let tier = Some(fields.text()?.into()).filter(|_| has_tier);
+        let is_one_keys = role == Own && kind == Kind::Tiered && !has_tier;
+        Ok(Self { role: if is_one_keys { Other } else { role }, tier })
+    }
+}
+
 pub(super) struct Section {
-    pub place: Place,
+    pub origin: Origin,
     pub policy: Policy,
     /// Under a bucket, the units to a token. Otherwise the tick of the save, which times count from.
     scale: u64,
@@ -41,15 +64,19 @@ fn tick(policy: &Policy) -> u64 {
 }
 
 impl Section {
-    /// For keys under the policy of `engine`, in a save made at `now`.
-    pub(super) fn new(place: Place, engine: &Engine, now: u64) -> Self {
-        let policy = engine.policy();
+    /// For keys under `plan`, in a save made at `now`.
+    pub(super) fn new(origin: Origin, engine: &Engine, plan: &Plan, now: u64) -> Self {
+        let policy = plan.policy;
         let scale = match policy.algorithm() {
-            algorithm if algorithm.is_bucket() => engine.params().unit,
-            Algorithm::CalendarWindow => engine.first_window(now),
+            algorithm if algorithm.is_bucket() => plan.params.unit,
+            Algorithm::CalendarWindow => engine.first_window(plan, now),
             _ => now / tick(&policy),
         };
-        Self { place, policy, scale, keys: 0, bytes: Vec::new() }
+        Self { origin, policy, scale, keys: 0, bytes: Vec::new() }
+    }
+
+    pub(super) fn is_faster_than(&self, other: &Policy) -> bool {
+        self.policy.algorithm().is_bucket() && self.policy.is_faster_than(other)
     }
 
     /// Adds a key whose `standing` was read under `params`, no earlier than the save's time, `now`.
@@ -75,27 +102,25 @@ impl Section {
 
     /// Where a key has left its usage, it is not counted again.
     pub(super) fn keys_to_count(&self) -> u64 {
-        if self.place.stay >= Stay::Latest { self.keys } else { 0 }
+        if self.origin.role <= Role::Other { self.keys } else { 0 }
     }
 
     pub(super) fn write(&self, body: &mut Vec<u8>) {
-        let Place { stay, is_named, tier } = &self.place;
-        body.put_number(*stay as u64);
-        body.put_number(u64::from(tier.is_some()) + u64::from(*is_named));
+        let Origin { role, tier } = &self.origin;
+        body.put_number(*role as u64);
+        body.put_number(tier.is_some().into());
         body.put_bytes(tier.as_deref().unwrap_or_default().as_bytes());
         body.put_bytes(self.policy.to_string().as_bytes());
         body.put_number(self.scale);
         body.put_bytes(&self.bytes);
     }
 
-    pub(super) fn read(fields: &mut Fields<'_>) -> Result<Self, Error> {
-        let stay = fields.one_of(&[Stay::Copy, Stay::Kept, Stay::Latest, Stay::Only])?;
-        let (has_tier, is_named) = fields.one_of(&[(false, false), (true, false), (true, true)])?;
-        let tier = Some(fields.text()?.into()).filter(|_| has_tier);
+    pub(super) fn read(version: u32, kind: Kind, fields: &mut Fields<'_>) -> Result<Self, Error> {
+        let origin = Origin::read(version, kind, fields)?;
         let policy = fields.text()?.parse::<Policy>();
         let policy = policy.map_err(|error| invalid(format!("the save's policy: {error}")))?;
-        let (place, scale) = (Place { stay, is_named, tier }, fields.number()?);
-        let mut section = Self { place, policy, scale, keys: 0, bytes: fields.bytes()?.into() };
+        let scale = fields.number()?;
+        let mut section = Self { origin, policy, scale, keys: 0, bytes: fields.bytes()?.into() };
         let mut keys = 0;
         section.read_keys(|_, _, _| keys += 1)?;
         section.keys = keys;

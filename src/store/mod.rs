@@ -1,182 +1,142 @@
-//! Where keys' states are kept: words in a table, one lone word, or logs.
+//! Where counts are kept: words in lock-free tables, and sliding logs in locked shards.
 
 mod blocks;
 pub(crate) mod log;
+#[allow(unsafe_code)]
+pub(crate) mod memory;
 pub(crate) mod table;
 
-use crossbeam_utils::CachePadded;
 use once_cell::race::OnceBox;
 
 use crate::error::{Error, ErrorKind};
-use crate::policy::Policy;
-use crate::sync::AtomicU64;
+use crate::sync::Segments;
 pub(crate) use blocks::Blocks;
 use log::LogStore;
-use table::{Lane, SlotId, Snapshot, Swept, Table, WhenFull};
+use memory::Memory;
+use table::{Size, Table};
 
-/// Whose states a store keeps.
+/// Whose a count is. It is kept with the count, for statistics, saves and eviction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scope {
-    /// Up to this many keys' at a time.
-    Keys(usize),
-    /// A limiter's that has no keys.
-    Direct,
-    /// One key's that has a policy of its own, as may very many others.
-    #[cfg_attr(not(feature = "tiers"), allow(dead_code))]
-    OwnPolicy,
+pub(crate) struct Owner {
+    /// The tier that last charged it, or [`NO_TIER`]. A limiter's own policy is tier 0.
+    pub tier: u32,
+    /// Whether no other tier shares the count.
+    pub is_separate: bool,
+    /// Whether it may evict, and be evicted.
+    pub evicts: bool,
 }
 
+/// For a policy that comes with the call, or is one key's own.
+pub(crate) const NO_TIER: u32 = u32::MAX;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct StoreSettings {
-    pub scope: Scope,
+pub(crate) struct PoolSettings {
+    pub size: Size,
     pub max_log_entries: Option<usize>,
-    pub when_full: WhenFull,
 }
 
-impl StoreSettings {
-    pub(crate) const DEFAULT_MAX_KEYS: usize = 100_000;
-    /// 64 MiB.
-    const DEFAULT_LOG_ENTRIES: usize = 1 << 22;
-
-    pub(crate) fn new(scope: Scope) -> Self {
-        Self { scope, max_log_entries: None, when_full: WhenFull::default() }
-    }
-
-    pub(crate) fn max_keys(&self) -> usize {
-        if let Scope::Keys(max_keys) = self.scope { max_keys } else { 1 }
-    }
-
-    /// The cap on log entries: as set, or a default that lets every key log a few calls.
-    pub(crate) fn log_entries(&self) -> usize {
-        let by_keys = self.max_keys().saturating_mul(16);
-        self.max_log_entries.unwrap_or(by_keys.max(Self::DEFAULT_LOG_ENTRIES))
+impl PoolSettings {
+    pub(crate) fn new(max_keys: Option<usize>) -> Self {
+        Self { size: Size::new(max_keys), max_log_entries: None }
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        let sizes = [("max_keys", self.max_keys()), ("max_log_entries", self.log_entries())];
-        let Some((name, _)) = sizes.iter().find(|(_, size)| *size == 0) else { return Ok(()) };
-        let message = format!("{name} must be at least 1, such as 100000");
-        Err(Error::new(ErrorKind::InvalidConfig, message))
+        at_least_one("max_keys", self.size.max_keys)?;
+        at_least_one("max_log_entries", self.max_log_entries)
     }
 }
 
-/// What a caller knows of where a word is. As a constant, it spares a check the other cases.
-#[derive(Clone, Copy)]
-pub(crate) enum Lookup {
-    Lone,
-    /// In its likeliest slot. A miss there must be followed by [`Away`](Self::Away).
-    Likeliest,
-    /// Anywhere in the table.
-    Away,
-    Scouted(Lane),
-    Either,
+pub(crate) fn at_least_one(name: &str, size: Option<usize>) -> Result<(), Error> {
+    let message = || format!("{name} must be at least 1, such as 100000");
+    (size != Some(0)).then_some(()).ok_or_else(|| Error::new(ErrorKind::InvalidConfig, message()))
 }
 
-enum Words {
-    /// Allocated once a policy needs it, before that policy is announced.
-    Table(OnceBox<Table>),
-    /// Padded, so that charging it does not evict the policy from other cores' caches.
-    Padded(Box<CachePadded<AtomicU64>>),
-    Inline(AtomicU64),
+/// Room for keys, which no other pool's newcomers can take. A key that changes tier keeps its slot
+/// in the old pool until it has recovered.
+pub(crate) struct Pool {
+    /// Allocated once a policy needs it.
+    table: OnceBox<Table>,
+    pub settings: PoolSettings,
+    memory: Memory,
+    rank: u64,
+}
+
+impl Pool {
+    pub(crate) fn new(settings: PoolSettings, memory: Memory, rank: u64) -> Self {
+        Self { table: OnceBox::new(), settings, memory, rank }
+    }
+
+    #[inline(always)]
+    pub(crate) fn table(&self) -> Option<&Table> {
+        self.table.get()
+    }
+
+    #[inline]
+    pub(crate) fn table_or_allocate(&self) -> Result<&Table, Error> {
+        let allocate = || Table::in_memory(self.settings.size, self.memory.clone(), self.rank);
+        self.table.get_or_try_init(|| allocate().map(Box::new))
+    }
 }
 
 pub(crate) struct Store {
-    words: Words,
+    pub first: Pool,
+    /// A tiered limiter's pools, from 1 up.
+    others: Option<Box<Segments<OnceBox<Pool>>>>,
     /// Allocated by the first call under a sliding log.
     logs: OnceBox<LogStore>,
 }
 
 impl Store {
-    pub(crate) fn new(scope: Scope) -> Self {
-        let words = match scope {
-            Scope::Keys(_) => Words::Table(OnceBox::new()),
-            Scope::Direct => Words::Padded(Box::default()),
-            Scope::OwnPolicy => Words::Inline(AtomicU64::default()),
-        };
-        Self { words, logs: OnceBox::new() }
-    }
-
-    /// Allocates the table, if `policy` needs one and it is not there yet.
-    pub(crate) fn prepare(&self, policy: &Policy, settings: &StoreSettings) -> Result<(), Error> {
-        match &self.words {
-            Words::Table(table) if policy.algorithm().fits_a_word() => {
-                table.get_or_try_init(|| Table::new(settings.max_keys()).map(Box::new)).map(drop)
-            }
-            _ => Ok(()),
-        }
+    pub(crate) fn new(first: Pool, has_tiers: bool) -> Self {
+        Self { first, others: has_tiers.then(Box::default), logs: OnceBox::new() }
     }
 
     #[inline(always)]
-    pub(crate) fn table(&self) -> Option<&Table> {
-        if let Words::Table(table) = &self.words { table.get() } else { None }
+    pub(crate) fn has_tiers(&self) -> bool {
+        self.others.is_some()
     }
 
     #[inline(always)]
-    pub(crate) fn lone_word(&self) -> Option<Snapshot<'_>> {
-        match &self.words {
-            Words::Table(_) => None,
-            Words::Padded(word) => Some(Snapshot::lone(word)),
-            Words::Inline(word) => Some(Snapshot::lone(word)),
-        }
+    pub(crate) fn pool(&self, index: u32) -> &Pool {
+        let other = || self.others.as_ref()?.get(index.checked_sub(1)?)?.get();
+        other().unwrap_or(&self.first)
+    }
+
+    pub(crate) fn pools(&self) -> impl Iterator<Item = &Pool> {
+        let others = self.others.iter().flat_map(|all| all.iter()).map_while(OnceBox::get);
+        std::iter::once(&self.first).chain(others)
+    }
+
+    /// Returns its index. One thread at a time may call this.
+    #[cfg(feature = "tiers")]
+    pub(crate) fn add_pool(&self, pool: Pool) -> u32 {
+        let index = self.pools().count() as u32;
+        let place = self.others.as_ref().and_then(|all| all.get_or_allocate(index - 1));
+        place.and_then(|place| place.set(pool.into()).ok()).map_or(0, |()| index)
+    }
+
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.pools().filter_map(Pool::table)
     }
 
     #[inline(always)]
-    pub(crate) fn logs(&self, settings: &StoreSettings) -> &LogStore {
-        self.logs.get_or_init(|| {
-            Box::new(LogStore::new(settings.max_keys(), settings.log_entries(), settings.when_full))
-        })
+    pub(crate) fn logs(&self) -> &LogStore {
+        self.logs.get_or_init(|| LogStore::new(&self.first.settings.size).into())
     }
 
     pub(crate) fn logs_in_use(&self) -> Option<&LogStore> {
         self.logs.get()
     }
+}
 
-    /// The key's state word, if it has one. It means something only under a policy that has words.
-    #[inline(always)]
-    pub(crate) fn find(&self, hash: u64, lookup: Lookup) -> Option<Snapshot<'_>> {
-        match (lookup, self.table()) {
-            (Lookup::Lone, _) | (Lookup::Either, None) => self.lone_word(),
-            (Lookup::Likeliest, table) => table?.find_likeliest(hash),
-            (Lookup::Away, table) => table?.find_anywhere(hash),
-            (Lookup::Either, table) => table?.find(hash),
-            (Lookup::Scouted(lane), table) => table?.find_from(hash, lane),
-        }
-    }
+/// A hash for hashbrown, which reads bits that a key lacks.
+#[inline(always)]
+pub(crate) fn spread(key: u64) -> u64 {
+    key ^ key << 24
+}
 
-    /// The word that was charged earlier, if it is still the same key's.
-    pub(crate) fn revisit(&self, slot: SlotId) -> Option<Snapshot<'_>> {
-        self.lone_word().or_else(|| self.table()?.revisit(slot))
-    }
-
-    /// Forgets one of many keys.
-    pub(crate) fn remove(&self, hash: u64) {
-        self.table().into_iter().for_each(|table| table.remove(hash));
-        self.logs.get().into_iter().for_each(|logs| logs.lock(hash).remove(hash, &logs.budget));
-    }
-
-    /// Offers every payload to `revise`. A lone word is never freed, but given the payload `new`.
-    pub(crate) fn sweep(&self, new: u64, revise: impl Fn(u64) -> Swept) {
-        self.table().into_iter().for_each(|table| table.sweep(&revise));
-        while self.lone_word().is_some_and(|word| match revise(word.payload()) {
-            Swept::Keep => false,
-            Swept::Replace(payload) => !word.replace(payload),
-            Swept::Free => !word.replace(new),
-        }) {}
-    }
-
-    /// Every payload, each read at its own instant.
-    pub(crate) fn payloads(&self) -> impl Iterator<Item = u64> {
-        let lone = self.lone_word().map(|word| word.payload());
-        self.table().into_iter().flat_map(Table::payloads).chain(lone)
-    }
-
-    /// The memory that it holds besides its own size.
-    pub(crate) fn bytes(&self) -> usize {
-        let words = match &self.words {
-            Words::Table(table) => table.get().map_or(0, Table::bytes),
-            Words::Padded(word) => size_of_val(&**word),
-            Words::Inline(_) => 0,
-        };
-        words + self.logs.get().map_or(0, LogStore::bytes)
-    }
+/// One of `shards`, by bits that hashbrown does not read.
+#[inline(always)]
+pub(crate) fn shard_of(key: u64, shards: usize) -> usize {
+    (usize::from((key >> 17) as u16) * shards) >> 16
 }

@@ -1,7 +1,4 @@
-//! Hints to the processor and the kernel, and the cycle counter. None reads or changes memory, and
-//! this is the crate's only `unsafe`.
-
-use std::mem::MaybeUninit;
+//! Hints to the processor and the kernel, and the cycle counter. None reads or changes memory.
 
 /// Marks a branch whose registers and layout should give way to the other's.
 #[cold]
@@ -59,7 +56,8 @@ pub(crate) fn finish_loads() {
 }
 
 /// Asks for huge pages behind memory that is not yet touched. A refusal changes only the speed.
-pub(crate) fn advise_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
+#[cfg(not(dripgate_loom))]
+pub(crate) fn advise_huge_pages<T>(memory: &[T]) {
     #[cfg(all(target_os = "linux", not(miri)))]
     {
         use std::ffi::{c_int, c_void};
@@ -71,7 +69,7 @@ pub(crate) fn advise_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
             fn madvise(address: *mut c_void, length: usize, advice: c_int) -> c_int;
         }
 
-        let start = memory.as_mut_ptr().cast::<u8>();
+        let start = memory.as_ptr().cast::<u8>().cast_mut();
         let skipped = start.align_offset(HUGE_PAGE);
         let length = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if length > 0 {

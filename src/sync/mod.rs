@@ -4,8 +4,12 @@
 pub(crate) mod hint;
 #[cfg(dripgate_loom)]
 pub(crate) mod model;
+#[cfg(not(dripgate_loom))]
+#[allow(unsafe_code)]
+mod pair;
 #[cfg(all(test, not(dripgate_loom)))]
 pub(crate) mod pause;
+mod segments;
 
 use std::sync::atomic::AtomicUsize;
 pub(crate) use std::sync::atomic::Ordering;
@@ -15,13 +19,24 @@ use crossbeam_utils::Backoff;
 #[cfg(dripgate_loom)]
 pub(crate) use loom::sync::{Mutex, MutexGuard, atomic::fence};
 #[cfg(dripgate_loom)]
-pub(crate) use model::AtomicU64;
+pub(crate) use model::{AtomicPair, AtomicU64};
 #[cfg(all(test, not(dripgate_loom)))]
-pub(crate) use pause::AtomicU64;
-#[cfg(not(any(test, dripgate_loom)))]
-pub(crate) use std::sync::atomic::AtomicU64;
+pub(crate) use pause::{AtomicPair, AtomicU64};
+pub(crate) use segments::Segments;
 #[cfg(not(dripgate_loom))]
 pub(crate) use std::sync::{Mutex, MutexGuard, atomic::fence};
+#[cfg(not(any(test, dripgate_loom)))]
+pub(crate) use {pair::AtomicPair, std::sync::atomic::AtomicU64};
+
+/// A `SeqCst` fence after a read-modify-write. On x86 that instruction has been one already.
+#[inline(always)]
+pub(crate) fn fence_after_write() {
+    if cfg!(all(target_arch = "x86_64", not(dripgate_loom))) {
+        std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    } else {
+        fence(Ordering::SeqCst);
+    }
+}
 
 /// Takes a lock's guard whether or not a holder panicked: no holder leaves its data half-written.
 pub(crate) fn unpoisoned<G>(result: LockResult<G>) -> G {

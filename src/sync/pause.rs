@@ -29,7 +29,43 @@ fn step() {
     }
 }
 
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct AtomicPair(super::pair::AtomicPair);
+
+impl AtomicPair {
+    pub(crate) fn load_half(&self, half: usize, order: Ordering) -> u64 {
+        step();
+        self.0.load_half(half, order)
+    }
+
+    pub(crate) fn load(&self) -> [u64; 2] {
+        step();
+        self.0.load()
+    }
+
+    pub(crate) fn compare_exchange(&self, current: [u64; 2], new: [u64; 2]) -> bool {
+        step();
+        self.0.compare_exchange(current, new)
+    }
+
+    pub(crate) fn set_bits(&self, bits: u64) {
+        step();
+        self.0.set_bits(bits);
+    }
+}
+
+macro_rules! read_modify_writes {
+    ($($name:ident),*) => {$(
+        pub(crate) fn $name(&self, value: u64, order: Ordering) -> u64 {
+            step();
+            self.0.$name(value, order)
+        }
+    )*};
+}
+
 #[derive(Debug, Default)]
+#[repr(transparent)]
 pub(crate) struct AtomicU64(atomic::AtomicU64);
 
 impl AtomicU64 {
@@ -47,10 +83,7 @@ impl AtomicU64 {
         self.0.store(value, order);
     }
 
-    pub(crate) fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
-        step();
-        self.0.fetch_add(value, order)
-    }
+    read_modify_writes!(fetch_add, fetch_sub, fetch_or, fetch_max);
 
     pub(crate) fn compare_exchange(
         &self,

@@ -1,8 +1,8 @@
-//! A bucket's debt as a stack, which says how much of each charge can still come back.
+//! A key's debt as a stack, which says how much of each charge can still come back.
 //!
 //! Without a charge, the debt would have been lower until it first touched zero. So a refund is
-//! worth at most the lowest debt since the charge. Stack the charges and let refill take from the
-//! top: what is left at and below a charge's layer is exactly that lowest debt.
+//! worth at most the lowest debt since the charge. Stack the charges and let refill and credits take
+//! from the top: what is left at and below a charge's layer is exactly that lowest debt.
 
 use super::small_map::SmallMap;
 
@@ -11,7 +11,7 @@ pub(crate) type Serial = u64;
 
 /// Amounts are units. Every operation is logarithmic, amortised.
 #[derive(Default)]
-pub(super) struct Layers {
+pub(crate) struct Layers {
     /// The layers that are not empty. Each is an open receipt's, with the debt beneath it that no
     /// earlier one can reach.
     amounts: SmallMap<i128>,
@@ -23,22 +23,22 @@ pub(super) struct Layers {
 }
 
 impl Layers {
-    pub(super) fn total(&self) -> i128 {
+    pub(crate) fn total(&self) -> i128 {
         self.total
     }
 
-    pub(super) fn open_receipts(&self) -> usize {
+    pub(crate) fn open_receipts(&self) -> usize {
         self.open.len()
     }
 
     /// Adds debt that no receipt stands for.
-    pub(super) fn add(&mut self, units: i128) {
+    pub(crate) fn add(&mut self, units: i128) {
         self.loose += units;
         self.total += units;
     }
 
     /// Adds a receipt's debt. The layer stays until it is [closed](Self::close).
-    pub(super) fn push(&mut self, units: i128) -> Serial {
+    pub(crate) fn push(&mut self, units: i128) -> Serial {
         self.add(units);
         self.last_serial += 1;
         self.open.insert(self.last_serial, ());
@@ -46,22 +46,41 @@ impl Layers {
         self.last_serial
     }
 
-    pub(super) fn refill(&mut self, units: i128) {
+    pub(crate) fn refill(&mut self, units: i128) {
         let left = self.take_loose(units);
         self.take(left, |amounts| amounts.at_most(Serial::MAX));
     }
 
-    pub(super) fn refund(&mut self, serial: Serial, units: i128) {
-        self.take(units, |amounts| amounts.at_most(serial));
+    /// Closes a receipt, and takes off as much of `units` as is still owed for it. Returns that.
+    pub(crate) fn refund(&mut self, serial: Serial, units: i128) -> i128 {
+        let not_owed = self.take(units, |amounts| amounts.at_most(serial));
+        self.close(serial);
+        units - not_owed
+    }
+
+    /// Follows a count in which the oldest cost expires first.
+    pub(crate) fn follow(&mut self, total: i128) {
+        match total - self.total {
+            added @ 0.. => self.add(added),
+            expired => self.remove(-expired),
+        }
+    }
+
+    /// Puts the lowest `units` out of the open receipts' reach.
+    #[cfg(feature = "save")]
+    pub(crate) fn keep(&mut self, units: i128) {
+        let units = units.min(self.total);
+        self.remove(units);
+        self.add(units);
     }
 
     /// Removes debt whose place is not known. Taken from the bottom, it leaves no receipt too much.
-    pub(super) fn remove(&mut self, units: i128) {
+    pub(crate) fn remove(&mut self, units: i128) {
         let left = self.take(units, |amounts| amounts.at_least(0));
         self.take_loose(left);
     }
 
-    pub(super) fn close(&mut self, serial: Serial) {
+    pub(crate) fn close(&mut self, serial: Serial) {
         self.open.remove(serial);
         let Some(amount) = self.amounts.remove(serial) else { return };
         match self.open.at_least(serial) {
@@ -74,12 +93,12 @@ impl Layers {
     }
 
     /// Puts all the debt out of the open receipts' reach.
-    pub(super) fn seal(&mut self) {
+    pub(crate) fn seal(&mut self) {
         (self.amounts, self.loose) = (SmallMap::default(), self.total);
     }
 
     /// Moves the top of each layer from height `h` to `restate(h)`, so that no rounding adds up.
-    pub(super) fn restate(&mut self, restate: impl Fn(i128) -> i128) {
+    pub(crate) fn restate(&mut self, restate: impl Fn(i128) -> i128) {
         let mut height = 0;
         for amount in self.amounts.values_mut().chain([&mut self.loose]) {
             (*amount, height) = (restate(height + *amount) - restate(height), height + *amount);

@@ -2,7 +2,7 @@
 //!
 //! The word holds the debt of the calls that have gone, then every reserved turn and every waiter,
 //! so that no check can pass them. The ledger keeps the three apart, and says what the word should
-//! be. Checks never see it: it learns of them from the word, and takes them to have come last.
+//! be. It learns of plain charges from the word, and takes them to have come last.
 //! Positions are minted units, as in [`BucketGauge`].
 
 mod layers;
@@ -10,10 +10,9 @@ mod small_map;
 mod turns;
 
 use super::Gauge;
-use super::bucket::{Axis, BucketGauge};
+use super::bucket::BucketGauge;
 use crate::policy::range::MAX_STATE;
-use layers::Layers;
-pub(crate) use layers::Serial;
+pub(crate) use layers::{Layers, Serial};
 use turns::{ReservedTurn, Turns};
 
 /// Names a reservation or a waiter. Later ones have higher numbers.
@@ -43,9 +42,8 @@ pub(crate) enum Withdrawn {
 }
 
 pub(crate) struct Ledger {
-    axis: Axis,
     /// The debt of the calls that have gone, which starts at `refilled_to`.
-    layers: Layers,
+    pub layers: Layers,
     /// Behind `minted` only while the next call saves up for a cost above the burst.
     refilled_to: i128,
     minted: i128,
@@ -67,10 +65,9 @@ fn excess(cost: u64, bucket: &BucketGauge) -> i128 {
 }
 
 impl Ledger {
-    pub(crate) fn new(axis: Axis, bucket: &BucketGauge) -> Self {
-        let (minted, layers) = (bucket.minted.into(), Layers::default());
+    pub(crate) fn new(minted: u64) -> Self {
+        let (minted, layers) = (minted.into(), Layers::default());
         Self {
-            axis,
             layers,
             refilled_to: minted,
             minted,
@@ -81,10 +78,6 @@ impl Ledger {
             head_excess: 0,
             turns: None,
         }
-    }
-
-    pub(crate) fn axis(&self) -> Axis {
-        self.axis
     }
 
     /// Where the debt of the calls that have gone ends.
@@ -127,10 +120,14 @@ impl Ledger {
         }
     }
 
-    /// Follows a change of policy that carried the debt over.
-    pub(crate) fn restate(&mut self, axis: Axis, head: Option<Head>, bucket: &BucketGauge) {
-        let (old, bottom) = (std::mem::replace(&mut self.axis, axis), self.refilled_to);
-        let locate = |position| axis.locate(old, position);
+    /// Follows the word to another rate, at the time of `bucket`, which has that rate.
+    pub(crate) fn restate(
+        &mut self,
+        locate: impl Fn(i128) -> i128 + Copy,
+        head: Option<Head>,
+        bucket: &BucketGauge,
+    ) {
+        let bottom = self.refilled_to;
         self.layers.restate(|height| locate(bottom + height));
         (self.refilled_to, self.minted) = (locate(bottom), locate(self.minted));
         self.held_until = locate(self.held_until);
@@ -147,15 +144,26 @@ impl Ledger {
     fn next_call(&self, head: Option<Head>, bucket: &BucketGauge) -> Option<ReservedTurn> {
         let start = self.head_start(head.map_or(0, |head| excess(head.cost, bucket)));
         let first = self.turns.as_ref().and_then(|turns| turns.first());
-        let fits = |head: &Head| first.is_none_or(|it| start + bucket.units(head.cost) <= it.start);
+        // A turn that falls inside a block comes before the head, wherever that would fit.
+        let fits = |head: &Head| {
+            first.is_none_or(|it| {
+                start + bucket.units(head.cost) <= it.start
+                    && self.held_until <= bucket.due(it.start, it.cost).max(self.minted)
+            })
+        };
         head.filter(fits)
             .map(|Head { ticket, cost }| ReservedTurn { ticket, start, cost })
             .or(first)
     }
 
     /// Plays the calls forward to the bucket's time, each at its own turn, however late this is
-    /// called. If the head goes, it stops there with its layer: call again with the next head.
-    pub(crate) fn advance(&mut self, head: Option<Head>, bucket: &BucketGauge) -> Option<Serial> {
+    /// called. If the head goes, it stops there with its layer and the units minted by its turn: call
+    /// again with the next head.
+    pub(crate) fn advance(
+        &mut self,
+        head: Option<Head>,
+        bucket: &BucketGauge,
+    ) -> Option<(Serial, i128)> {
         let minted = self.minted.max(bucket.minted.into());
         self.head_excess = head.map_or(0, |head| excess(head.cost, bucket));
         let refilled_to = loop {
@@ -179,7 +187,7 @@ impl Ledger {
             }
             self.refill_to(due.min(call.start));
             let Some(turns) = self.turns.as_mut().filter(|_| !is_head) else {
-                return Some(self.layers.push(units));
+                return Some((self.layers.push(units), due));
             };
             turns.remove(call.start, bucket);
             match turns.starts.remove(&call.ticket) {
@@ -210,13 +218,12 @@ impl Ledger {
         }
     }
 
-    /// The key has lost its word. If that was in debt, it has been reset or evicted.
-    pub(crate) fn forget_word(&mut self) {
-        if self.seen > self.minted {
-            self.layers.remove(self.layers.total());
-            (self.seen, self.refilled_to) = (self.minted, self.minted);
-            let layers = self.turns.take().map(|turns| turns.layers);
-            layers.into_iter().flatten().for_each(|(_, serial)| self.layers.close(serial));
+    /// The key has been reset. Its open receipts refund nothing, and its reserved turns are gone.
+    pub(crate) fn clear(&mut self) {
+        self.layers.remove(self.layers.total());
+        (self.seen, self.refilled_to) = (self.minted, self.minted);
+        for (_, serial) in self.turns.take().into_iter().flat_map(|turns| turns.layers) {
+            self.layers.close(serial);
         }
     }
 
@@ -237,30 +244,14 @@ impl Ledger {
         self.seen = state.into();
     }
 
-    /// Records a call that goes now.
-    pub(crate) fn admit(&mut self, cost: u64, bucket: &BucketGauge) -> Serial {
-        self.layers.push(bucket.units(cost))
-    }
-
     /// Closes a receipt, giving back as much of `tokens` as is still owed for it.
     pub(crate) fn refund(&mut self, serial: Serial, tokens: u64, bucket: &BucketGauge) {
         self.layers.refund(serial, bucket.units(tokens));
-        self.layers.close(serial);
     }
 
-    /// Closes a receipt and keeps its charge.
-    pub(crate) fn close(&mut self, serial: Serial) {
-        self.layers.close(serial);
-    }
-
-    /// Takes back a charge that has no receipt, and so no known layer.
-    pub(crate) fn roll_back(&mut self, units: u64) {
-        self.layers.remove(units.into());
-    }
-
-    /// Forgives up to `tokens` of the debt, whoever's it is.
+    /// Forgives up to `tokens` of the debt, as if they had refilled.
     pub(crate) fn credit(&mut self, tokens: u64, bucket: &BucketGauge) {
-        self.layers.remove(bucket.units(tokens));
+        self.layers.refill(bucket.units(tokens));
     }
 
     /// Where `cost` fits between the reserved turns, with `waiting` tokens to go before it.

@@ -50,10 +50,10 @@ pub struct ReplayArgs {
     #[arg(long = "tiers", value_name = "FILE")]
     pub tier_files: Vec<PathBuf>,
 
-    /// How many keys each policy's table holds in debt at one time
-    #[arg(long, value_name = "N", default_value = "100000", value_parser = positive_count)]
+    /// How many keys each policy's table holds in debt at one time [default: it grows]
+    #[arg(long, value_name = "N", value_parser = positive_count)]
     #[arg(allow_negative_numbers = true)]
-    pub max_keys: usize,
+    pub max_keys: Option<usize>,
 
     /// The format of the logs [default: told from their content]
     #[arg(long, help_heading = "Input", ignore_case = true)]

@@ -1,234 +1,225 @@
-//! Keeping a bucket's ledger and its word in step, while checks go on changing the word.
+//! Keeping a bucket's ledger and its word in step.
 
-use super::queue::{Queue, timely};
-use super::{Account, Wakeups, new_ticket};
-use crate::algorithm::bucket::BucketGauge;
-use crate::algorithm::ledger::{Ledger, Withdrawn};
-use crate::algorithm::{Figures, Outcome, Patience, Request, WordGauge};
+use super::Account;
+use super::queue::{Ended, Queue, timely};
+use crate::algorithm::Outcome;
+use crate::algorithm::bucket::{self, BucketGauge};
+use crate::algorithm::ledger::Ledger;
 use crate::decision::Decision;
-use crate::engine::record::{BucketReading, Site};
-use crate::engine::terms::View;
-use crate::engine::{Admitted, Call, ChargeRecord, Engine};
-use crate::store::Lookup;
+use crate::engine::record::Site;
+use crate::engine::wait_queue::Wakeups;
+use crate::engine::word::Reading;
+use crate::engine::{Admitted, ChargeRecord, Engine, Plan};
+use crate::policy::range::MAX_STATE;
+use crate::store::table::Change;
 
 impl Account {
-    pub(super) fn waiting_cost(&self) -> i128 {
-        self.queue.as_ref().map_or(0, |queue| queue.total)
+    fn block(&self) -> Option<u64> {
+        (self.blocked_until > 0).then_some(self.blocked_until)
     }
 
-    /// Brings the ledger to a reading of the word, and lets go the waiters that were due by then.
-    fn observe(
-        &mut self,
-        view: &View,
-        (reading, block): (BucketReading, Option<u64>),
-        wakeups: &mut Wakeups,
-    ) -> BucketGauge {
-        let (bucket, axis) = (reading.gauge(view), view.terms.axis());
-        let is_changed =
-            std::mem::replace(&mut self.epoch, view.version.epoch()) != view.version.epoch();
-        match &mut self.ledger {
-            Some(ledger) if is_changed => {
-                ledger.restate(axis, self.queue.as_deref().and_then(Queue::head), &bucket);
-            }
-            Some(_) => {}
-            None => self.ledger = Some(Ledger::new(axis, &bucket)),
-        }
-        self.blocked_until = block.unwrap_or(0);
-        self.ledger.iter_mut().for_each(|ledger| ledger.hold_waiters(block, &bucket));
-        self.release_due(view, reading, wakeups);
-        let has_moved = std::mem::replace(&mut self.slot, reading.slot) != reading.slot;
+    /// Moves the ledger, and `word` with it, to the rate of `plan` from `time` on.
+    fn convert(&mut self, word: &mut Reading, plan: &Plan, time: u64) {
+        let (from, block) = (self.plan.params, self.block());
+        let locate = |position| bucket::locate(&from, &plan.params, position, time);
+        word.state = locate(word.state.into()).clamp(0, MAX_STATE.into()) as u64;
+        (self.plan, word.plan) = (*plan, *plan);
         if let Some(ledger) = &mut self.ledger {
-            if has_moved {
-                ledger.forget_word();
-            }
-            ledger.reconcile(&bucket);
+            let head = self.queue.as_deref().and_then(Queue::head).map(|(head, _)| head);
+            ledger.restate(locate, head, &BucketGauge::new(&plan.params, word.state, time));
+            ledger.hold_waiters(block, &word.bucket());
         }
-        bucket
     }
 
-    fn release_due(&mut self, view: &View, reading: BucketReading, wakeups: &mut Wakeups) {
-        let (Some(ledger), bucket) = (&mut self.ledger, reading.gauge(view)) else { return };
-        while let Some(queue) = &mut self.queue
-            && let Some(head) = queue.head()
-        {
-            if let Some(serial) = ledger.advance(Some(head), &bucket) {
-                let (params, BucketReading { state, now, .. }) = (view.terms.params, reading);
-                let decision = Decision::deferred(Outcome::Allowed, params, state, now, head.cost);
-                let record = ChargeRecord::new(self.hash, head.cost, self.era, Site::Layer(serial));
-                queue.end(head.ticket, Ok(Admitted { decision, record }), wakeups);
-                continue;
-            }
-            let due = ledger.next_time(head, &bucket).map(|due| due.max(self.blocked_until));
-            if queue.hold_head(due, reading.now, wakeups) {
-                return;
-            }
+    /// Takes on the limit of `plan`, and its rate too unless that is the one it has.
+    fn adopt(&mut self, word: &mut Reading, plan: &Plan, time: u64) {
+        if self.plan.reads_as(plan) {
+            self.plan = self.plan.limited_as(plan);
+            word.plan = self.plan;
+        } else {
+            self.convert(word, plan, time);
         }
-        ledger.advance(None, &bucket);
     }
 
-    fn revised_state(&self, bucket: &BucketGauge) -> Option<u64> {
-        self.ledger.as_ref()?.revised_state(self.waiting_cost(), bucket)
-    }
-
-    pub(super) fn foresee_bucket_turns(
-        &mut self,
-        bucket: Option<&BucketGauge>,
-        wakeups: &mut Wakeups,
-    ) {
-        let (Some(bucket), Some(ledger), Some(queue)) = (bucket, &self.ledger, &mut self.queue)
-        else {
-            return;
-        };
-        let mut ahead = 0;
-        queue.foresee_turns(wakeups, |waiter| {
-            let turn = ledger.waiters_turn(ahead, waiter.cost, bucket);
-            timely(turn.map(|turn| turn.max(self.blocked_until)), waiter.deadline, bucket.now())
-                .inspect(|_| ahead += i128::from(waiter.cost))
-        });
+    fn revised_state(&self, word: &Reading) -> Option<u64> {
+        self.ledger.as_ref()?.revised_state(self.waiting_cost(), &word.bucket())
     }
 }
 
 impl Engine {
-    /// One attempt at [`serve_after`](Self::serve_after). `None` if it must be made again.
+    /// Brings the ledger to a reading of the word, and lets go the waiters that were due by then.
+    /// Returns the reading under the plan that the account has afterwards.
+    pub(super) fn observe(
+        &self,
+        account: &mut Account,
+        found: Reading,
+        wakeups: &mut Wakeups,
+    ) -> Reading {
+        let mut word = found;
+        account.adopt(&mut { found }, &found.plan, found.now);
+        account.plan = found.plan;
+        account.blocked_until = self.blocked_until(account.hash, found.now).unwrap_or(0);
+        let (block, bucket) = (account.block(), word.bucket());
+        account
+            .ledger
+            .get_or_insert_with(|| Ledger::new(bucket.minted))
+            .hold_waiters(block, &bucket);
+        self.release_due(account, &mut word, wakeups);
+        if let Some(ledger) = &mut account.ledger {
+            ledger.reconcile(&word.bucket());
+        }
+        word
+    }
+
+    /// Tells the account that its count, which was as `found`, has been converted to `plan`. It lets
+    /// no waiter go.
+    pub(super) fn follow_conversion(&self, account: &mut Account, found: Reading, plan: &Plan) {
+        if account.plan.is_bucket() {
+            let (mut word, queue) = (found, account.queue.take());
+            // Without the queue, the ledger's waiters stay where they are.
+            if queue.as_ref().is_none_or(|queue| queue.total == 0) {
+                word = self.observe(account, found, &mut Wakeups::default());
+            }
+            account.queue = queue;
+            account.adopt(&mut word, plan, found.now);
+        }
+        account.plan = *plan;
+    }
+
+    /// Follows a call that has converted the `observed` word to `before`, and then stored `after`.
+    pub(super) fn follow_rate(
+        &self,
+        account: &mut Account,
+        mut observed: Reading,
+        before: &Reading,
+        after: u64,
+    ) {
+        account.adopt(&mut observed, &before.plan, before.now);
+        account.plan = before.plan;
+        if let Some(ledger) = &mut account.ledger {
+            ledger.reconcile(&before.bucket());
+            ledger.stored(after);
+        }
+    }
+
+    fn release_due(&self, account: &mut Account, word: &mut Reading, wakeups: &mut Wakeups) {
+        let mut time = std::mem::replace(&mut account.time, word.now).min(word.now);
+        while let Some((head, key)) = account.queue.as_deref().and_then(Queue::head) {
+            let plan = self.plan(key);
+            if plan.salt == account.plan.salt {
+                // Like a refused call, a waiter converts the debt only to a faster rate.
+                let is_faster = plan.is_faster_than(&account.plan);
+                account.adopt(
+                    word,
+                    &if is_faster { plan } else { account.plan.limited_as(&plan) },
+                    time,
+                );
+            }
+            let (Some(queue), Some(ledger)) = (&mut account.queue, &mut account.ledger) else {
+                return;
+            };
+            let bucket = word.bucket();
+            if plan.salt != account.plan.salt {
+                queue.end(head.ticket, Ended::Moved, wakeups);
+            } else if let Some((serial, due)) = ledger.advance(Some(head), &bucket) {
+                let Reading { plan: Plan { params, .. }, state, now, .. } = *word;
+                let decision = Decision::deferred(Outcome::Allowed, params, state, now, head.cost);
+                let record =
+                    ChargeRecord::new(key, &plan, head.cost, Site::Layer { serial, time: now });
+                queue.end(head.ticket, Ended::Admitted(Admitted { decision, record }), wakeups);
+                let turn = u64::try_from(due).ok().and_then(|due| bucket.time_at(due));
+                time = turn.unwrap_or(0).clamp(time, now);
+                account.adopt(word, &plan, time);
+            } else {
+                let due = ledger.next_time(head, &bucket).map(|due| due.max(account.blocked_until));
+                if queue.hold_head(due, word.now, wakeups) {
+                    return;
+                }
+            }
+        }
+        if let Some(ledger) = &mut account.ledger {
+            ledger.advance(None, &word.bucket());
+        }
+    }
+
+    /// One attempt at [`serve_after`](Self::serve_after). False if it must be made again.
     pub(super) fn serve_bucket(
         &self,
-        view: &View,
         account: &mut Account,
         wakeups: &mut Wakeups,
-        edit: impl FnOnce(&mut Account, Option<&BucketGauge>, &mut Wakeups),
-    ) -> Option<()> {
-        let word = self.store.find(account.hash, Lookup::Either);
-        let state = word.map_or(0, |word| view.open(word.payload()));
-        let (slot, now) = (word.map(|word| word.id()), self.time_under(view, None)?);
-        let reading = BucketReading { slot, state, now };
-        let bucket =
-            account.observe(view, (reading, self.blocked_until(account.hash, now)), wakeups);
-        edit(account, Some(&bucket), wakeups);
-        account.release_due(view, reading, wakeups);
-        if let Some(state) = account.revised_state(&bucket) {
-            let Some(word) = word else { return self.restore_word(view, account, wakeups) };
-            // If a check got in first, the ledger stays right and the next attempt adds that check.
-            word.replace(state ^ view.version.seal()).then_some(())?;
-            account.ledger.as_mut()?.stored(state);
-            account.release_due(view, BucketReading { state, ..reading }, wakeups);
-            account.revised_state(&bucket).is_none().then_some(())?;
-        }
-        account.kept_until = account.ledger.as_ref()?.gaps_last_until(&bucket).unwrap_or(0);
-        Some(())
-    }
-
-    /// Gets a slot for a key whose waiters have outlived its word, or else fails them.
-    fn restore_word(
-        &self,
-        view: &View,
-        account: &mut Account,
-        wakeups: &mut Wakeups,
-    ) -> Option<()> {
-        let refusal = self.charge_word(view, account, Request::Charge(1), wakeups)?.err()?;
-        while let Some(queue) = &mut account.queue
-            && let Some(head) = queue.head()
-        {
-            queue.end(head.ticket, Err(refusal), wakeups);
-        }
-        Some(())
-    }
-
-    /// Charges the word as a check would, and brings the ledger up to that charge. The caller then
-    /// enters it in the ledger, or has the account served to take it off the word again.
-    pub(super) fn charge_word(
-        &self,
-        view: &View,
-        account: &mut Account,
-        request: Request,
-        wakeups: &mut Wakeups,
-    ) -> Option<Result<(Admitted, BucketGauge), Decision>> {
-        let mut record = ChargeRecord::default();
-        let decision =
-            self.decide_under(view, Call::new(account.hash, request), Some(&mut record))?;
-        let Site::Bucket { before, .. } = record.site else { return Some(Err(decision)) };
-        account.enter_era(view);
-        let block = self.blocked_until(account.hash, before.now);
-        let bucket = account.observe(view, (before, block), wakeups);
-        account.ledger.as_mut()?.stored(bucket.charged(record.cost));
-        Some(Ok((Admitted { decision, record }, bucket)))
-    }
-
-    /// Admits `request` with a receipt. `None` if it lost a race.
-    pub(in crate::engine) fn admit_to_ledger(
-        &self,
-        view: &View,
-        account: &mut Account,
-        mut request: Request,
-        wakeups: &mut Wakeups,
-    ) -> Option<Result<Admitted, Decision>> {
-        let had_turns = account.has_turns();
-        if had_turns && let Request::Reserve { cost, patience } = &mut request {
-            self.serve_after(account, wakeups, |account, bucket, _| {
-                let (Some(ledger), Some(bucket)) = (&account.ledger, bucket) else { return };
-                // The word counts a gap as taken, so by itself it might call the queue full.
-                if !account.has_waiters()
-                    && ledger.gap_for(0, *cost, bucket).is_some()
-                    && bucket.gives_turns(*cost, *patience)
-                {
-                    *patience = Patience::Until(u64::MAX);
-                }
+        edit: &mut impl FnMut(&mut Account, Option<&BucketGauge>, &mut Wakeups),
+    ) -> bool {
+        let Some(found) = self.on_own_count(account, |count| self.read_word(count)) else {
+            return true;
+        };
+        let (stored_plan, mut word) = (found.plan, self.observe(account, found, wakeups));
+        edit(account, Some(&word.bucket()), wakeups);
+        self.release_due(account, &mut word, wakeups);
+        let revised = account.revised_state(&word);
+        if revised.is_some() || found.is_stored && !word.plan.reads_as(&stored_plan) {
+            word.state = revised.unwrap_or(word.state);
+            let mut is_unchanged = false;
+            let stored = self.on_own_count(account, |count| {
+                let count = crate::engine::word::Count { account: Some(&stored_plan), ..count };
+                self.update_word(count, (1, None), &mut |latest| {
+                    // A call can have got in first only while the word had no flag.
+                    is_unchanged = latest.state == found.state
+                        && (!latest.is_stored || latest.plan.reads_as(&stored_plan));
+                    if is_unchanged { word.put(word.state) } else { Change::None }
+                })
             });
-        }
-        let (Admitted { mut decision, mut record }, bucket) =
-            match self.charge_word(view, account, request, wakeups)? {
-                Ok(charged) => charged,
-                Err(refusal) => return Some(Err(refusal)),
-            };
-        let (waiting, ledger) = (account.waiting_cost(), account.ledger.as_mut()?);
-        if decision.delay().is_zero() {
-            record.site = Site::Layer(ledger.admit(record.cost, &bucket));
-            return Some(Ok(Admitted { decision, record }));
-        }
-        let head = account.queue.as_deref().and_then(Queue::head);
-        let (ticket, start) = ledger.reserve(new_ticket(), record.cost, (head, waiting), &bucket);
-        record.site = Site::Reserved(ticket);
-        if had_turns {
-            self.serve(account, wakeups);
-            let turn = bucket.turn_from(start, record.cost).unwrap_or(u64::MAX);
-            let standing = self.peek(record.hash, Request::check(0)).figures();
-            let delay = turn.saturating_sub(bucket.now());
-            decision = Decision::new(Outcome::Allowed, Figures { delay, ..standing });
-        }
-        Some(Ok(Admitted { decision, record }))
-    }
-
-    /// Lowers the debt of the calls that have gone. Waiters and reserved turns keep their part.
-    pub(in crate::engine) fn credit_in_ledger(&self, hash: u64, tokens: u64) {
-        self.with_account(hash, |account, wakeups| {
-            self.serve_after(account, wakeups, |account, bucket, _| {
-                if let (Some(ledger), Some(bucket)) = (&mut account.ledger, bucket) {
-                    ledger.credit(tokens, bucket);
-                }
-            });
-        });
-    }
-
-    /// Closes a receipt that has an entry in the key's ledger, and gives back `tokens` of it.
-    pub(in crate::engine) fn refund_in_ledger(&self, record: &ChargeRecord, tokens: u64) {
-        self.with_account(record.hash, |account, wakeups| {
-            if let (0, Site::Layer(serial), false) = (tokens, record.site, account.has_turns()) {
-                let ledger = account.ledger.as_mut().filter(|_| account.era == record.era);
-                return ledger.into_iter().for_each(|ledger| ledger.close(serial));
+            if stored.is_none() {
+                fail_all(account, Decision::table_full(word.plan.params.capacity), wakeups);
+                return true;
             }
-            self.serve_after(account, wakeups, |account, bucket, _| {
-                let ledger = account.ledger.as_mut().filter(|_| account.era == record.era);
-                let (Some(ledger), Some(bucket)) = (ledger, bucket) else { return };
-                let withdrawn = match record.site {
-                    Site::Layer(serial) => Withdrawn::Gone(serial),
-                    Site::Reserved(ticket) => ledger.withdraw(ticket, record.cost - tokens, bucket),
-                    _ => {
-                        return ledger.roll_back(record.surely_owed(ledger.axis(), tokens, bucket));
-                    }
-                };
-                if let Withdrawn::Gone(serial) = withdrawn {
-                    ledger.refund(serial, tokens, bucket);
-                }
-            });
+            let Some(ledger) = account.ledger.as_mut().filter(|_| is_unchanged) else {
+                return false;
+            };
+            ledger.stored(word.state);
+            account.is_flagged = true;
+            let stored_plan = word.plan;
+            self.release_due(account, &mut word, wakeups);
+            if !word.plan.reads_as(&stored_plan) {
+                // The next attempt starts from the word, so the ledger has to be at its rate.
+                let now = word.now;
+                account.adopt(&mut word, &stored_plan, now);
+                return false;
+            } else if account.revised_state(&word).is_some() {
+                return false;
+            }
+        }
+        let gaps_end = account.ledger.as_ref().and_then(|it| it.gaps_last_until(&word.bucket()));
+        account.kept_until = gaps_end.unwrap_or(0);
+        true
+    }
+
+    pub(super) fn foresee_bucket_turns(
+        &self,
+        account: &mut Account,
+        now: u64,
+        wakeups: &mut Wakeups,
+    ) {
+        let (Some(ledger), Some(queue)) = (&account.ledger, &mut account.queue) else { return };
+        let mut ahead = 0;
+        queue.foresee_turns(wakeups, |waiter| {
+            let plan = self.plan(waiter.key);
+            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Moved)?;
+            let bucket = BucketGauge::new(&account.plan.limited_as(&plan).params, 0, now);
+            let turn = ledger.waiters_turn(ahead, waiter.cost, &bucket);
+            // Under a faster policy of its own it may yet be in time.
+            let deadline =
+                if plan.is_faster_than(&account.plan) { u64::MAX } else { waiter.deadline };
+            timely(turn.map(|turn| turn.max(account.blocked_until)), deadline, now)
+                .inspect(|_| ahead += i128::from(waiter.cost))
+                .map_err(Ended::Refused)
         });
+    }
+}
+
+fn fail_all(account: &mut Account, refusal: Decision, wakeups: &mut Wakeups) {
+    while let Some(queue) = &mut account.queue
+        && let Some((head, _)) = queue.head()
+    {
+        queue.end(head.ticket, Ended::Refused(refusal), wakeups);
     }
 }

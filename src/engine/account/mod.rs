@@ -1,228 +1,149 @@
-//! The keys that have waiters, or open receipts on a bucket. Each has an [`Account`] for that long,
-//! behind a short lock. No check comes here.
+//! The counts that have waiters or open receipts. Each has an [`Account`] for that long, behind a
+//! short lock, and a flag that sends every call on it here (P4).
 
 mod bucket;
+mod calls;
 mod queue;
+mod shards;
 mod waiter;
 mod window;
 
-use std::sync::atomic::{self, AtomicU64};
-use std::task::Waker;
-
-use crossbeam_utils::CachePadded;
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
-
-use super::Engine;
-use super::terms::View;
+use super::change::Usage;
+use super::plan::NO_ID;
+use super::wait_queue::Wakeups;
+use super::word::{Count, Reading, Stop};
+use super::{Engine, Plan};
 use crate::algorithm::bucket::BucketGauge;
-use crate::algorithm::ledger::{Ledger, TICKET_STEP, Ticket};
-use crate::store::table::SlotId;
-use crate::store::{Scope, StoreSettings};
-use crate::sync::{Mutex, Ordering, fence, unpoisoned};
+use crate::algorithm::ledger::{Layers, Ledger};
+use crate::store::table::Change;
 use queue::Queue;
+pub(super) use shards::Accounts;
 pub(crate) use waiter::WaitStatus;
-
-const KEYS_PER_SHARD: usize = 256;
-const MOST_SHARDS: usize = 64;
-/// A shard always has memory for this many, so that a few receipts at a time allocate nothing.
-const FEWEST_ACCOUNTS: usize = 3;
-const FEWEST_VISITS_PER_SWEEP: usize = 64;
-
-/// The next ticket. One series for the process, so that a waiter keeps its place in any queue.
-pub(crate) fn new_ticket() -> Ticket {
-    static TICKETS: AtomicU64 = AtomicU64::new(TICKET_STEP);
-    // Relaxed: tickets order nothing but themselves.
-    TICKETS.fetch_add(TICKET_STEP, atomic::Ordering::Relaxed)
-}
 
 pub(super) struct Account {
     hash: u64,
-    /// The terms that the ledger and the queue were last brought to.
-    epoch: u64,
-    era: u64,
+    /// The plan that the count is in, under the limit of the last call or of the first waiter.
+    plan: Plan,
+    is_flagged: bool,
+    /// The time to which the ledger has been played.
+    time: u64,
     /// When the key's block ends, as the ledger last saw it. Zero if it had none.
     blocked_until: u64,
-    /// Where the ledger last saw the key's word.
-    slot: Option<SlotId>,
+    /// A window or a log uses only its layers.
     ledger: Option<Ledger>,
     queue: Option<Box<Queue>>,
-    /// Until then, a cancelled turn is worth keeping for the next reservation.
+    /// Until then it is kept for a cancelled turn, or for a plan that has no id.
     kept_until: u64,
+    /// The time under which its shard lists it as expiring, or zero.
+    listed_until: u64,
 }
 
 impl Account {
-    fn new(hash: u64) -> Self {
-        let (epoch, era, blocked_until, kept_until) = Default::default();
-        Self { hash, epoch, era, blocked_until, slot: None, ledger: None, queue: None, kept_until }
+    fn new(hash: u64, plan: Plan) -> Self {
+        let (is_flagged, time, blocked_until, kept_until, listed_until) = Default::default();
+        Self {
+            hash,
+            plan,
+            is_flagged,
+            time,
+            blocked_until,
+            ledger: None,
+            queue: None,
+            kept_until,
+            listed_until,
+        }
     }
 
-    fn has_waiters(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.head().is_some())
+    pub(super) fn has_waiters(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.waiters.waiting() > 0)
     }
 
     fn has_turns(&self) -> bool {
         self.ledger.as_ref().is_some_and(Ledger::has_turns)
     }
 
-    fn is_needed_at(&self, now: u64) -> bool {
-        self.kept_until > now
-            || self.queue.as_ref().is_some_and(|queue| queue.len() > 0)
-            || self.ledger.as_ref().is_some_and(|ledger| ledger.open_receipts() > 0)
+    pub(super) fn waiting_cost(&self) -> i128 {
+        self.queue.as_ref().map_or(0, |queue| queue.total)
     }
 
-    /// Forgets what dates from before a replace-and-reset. Waiters keep their places.
-    fn enter_era(&mut self, view: &View) {
-        if std::mem::replace(&mut self.era, view.terms.era) != view.terms.era {
-            (self.ledger, self.kept_until) = (None, 0);
-            self.queue.iter_mut().for_each(|queue| queue.forecast = None);
+    pub(super) fn layers(&mut self) -> &mut Layers {
+        &mut self.ledger.get_or_insert_with(|| Ledger::new(0)).layers
+    }
+
+    #[cfg(feature = "save")]
+    pub(super) fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// After a restore: puts `units` of the count out of the open receipts' reach.
+    #[cfg(feature = "save")]
+    pub(super) fn keep(&mut self, units: u64, is_stored: bool) {
+        self.is_flagged |= is_stored && !self.plan.is_log();
+        if let Some(ledger) = &mut self.ledger {
+            ledger.layers.keep(units.into());
         }
     }
 
+    fn has_callers(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.waiters.len() > 0)
+            || self.ledger.as_ref().is_some_and(|ledger| ledger.open_receipts() > 0)
+    }
+
+    /// The count, for a call under `plan`.
+    pub(super) fn count<'a>(&'a self, plan: &'a Plan) -> Count<'a> {
+        Count { plan, hash: self.hash, account: Some(&self.plan) }
+    }
+
+    /// What it holds besides its own size.
     fn bytes(&self) -> usize {
         /// About what the trees of a queue or of reserved turns take at first, and for each item.
-        const TREES: usize = 1_000;
-        const PER_ITEM: usize = 100;
+        const TREES: usize = 1_500;
+        const PER_ITEM: usize = 150;
         let receipts = self.ledger.as_ref().map_or(0, Ledger::open_receipts).saturating_sub(1);
-        let waiters = self.queue.as_ref().map_or(0, |queue| queue.len());
+        let waiters = self.queue.as_ref().map_or(0, |queue| queue.waiters.len());
         let trees = usize::from(self.queue.is_some()) + usize::from(self.has_turns());
         trees * TREES + (receipts + waiters) * PER_ITEM
     }
 }
 
-/// Wakers are woken and dropped only after the lock is released: one may own a task that owns a
-/// waiter or a receipt.
-#[derive(Default)]
-pub(super) struct Wakeups {
-    to_wake: Vec<Waker>,
-    to_drop: Vec<Waker>,
-}
-
-impl Drop for Wakeups {
-    fn drop(&mut self) {
-        self.to_wake.drain(..).for_each(Waker::wake);
-    }
-}
-
-pub(super) struct AccountShard {
-    accounts: HashTable<Account>,
-    /// Visits until the accounts that were kept for a gap are looked over.
-    sweep_in: usize,
-}
-
-impl AccountShard {
-    fn sweep(&mut self, now: u64) {
-        self.accounts.retain(|account| account.is_needed_at(now));
-        self.give_back_memory();
-        self.sweep_in = self.accounts.len().max(FEWEST_VISITS_PER_SWEEP);
-    }
-
-    fn give_back_memory(&mut self) {
-        let enough = 2 * self.accounts.len().max(FEWEST_ACCOUNTS);
-        if self.accounts.capacity() > 4 * enough {
-            self.accounts.shrink_to(enough, |account| account.hash);
-        }
-    }
-}
-
-pub(super) enum Accounts {
-    Sharded(Box<[CachePadded<Mutex<AccountShard>>]>),
-    /// For a per-key policy, of which there may be very many: it keeps no memory to spare.
-    Compact(Mutex<AccountShard>),
-}
-
-impl Accounts {
-    fn new(settings: &StoreSettings) -> Self {
-        let shard = |spare| {
-            Mutex::new(AccountShard { accounts: HashTable::with_capacity(spare), sweep_in: 0 })
-        };
-        if settings.scope == Scope::OwnPolicy {
-            return Self::Compact(shard(0));
-        }
-        let shards = (settings.max_keys() / KEYS_PER_SHARD).clamp(1, MOST_SHARDS);
-        Self::Sharded((0..shards).map(|_| CachePadded::new(shard(FEWEST_ACCOUNTS))).collect())
-    }
-
-    fn shard(&self, hash: u64) -> &Mutex<AccountShard> {
-        match self {
-            // hashbrown uses a hash's lowest and highest bits, so the shard takes the middle ones.
-            Self::Sharded(all) => &all[(usize::from((hash >> 32) as u16) * all.len()) >> 16],
-            Self::Compact(shard) => shard,
-        }
-    }
-
-    fn shards(&self) -> impl Iterator<Item = &Mutex<AccountShard>> {
-        let (sharded, compact) = match self {
-            Self::Sharded(all) => (&**all, None),
-            Self::Compact(shard) => (&[][..], Some(shard)),
-        };
-        sharded.iter().map(|padded| &**padded).chain(compact)
-    }
-}
-
 impl Engine {
-    /// The accounts, if there has ever been one. Call it after changing what waiters wait for.
-    pub(super) fn accounts_in_use(&self) -> Option<&Accounts> {
-        // SeqCst: either this sees the first waiter's account, or that waiter sees the change.
-        fence(Ordering::SeqCst);
-        self.accounts.get()
-    }
-
-    /// Runs `work` on the key's account, which is opened and closed as needed.
-    pub(super) fn with_account<R>(
+    /// Runs `work` on the account's count, under the plan that the account keeps. That plan's id is
+    /// not freed while the account has it, so only records can be outdated.
+    fn on_own_count<R>(
         &self,
-        hash: u64,
-        work: impl FnOnce(&mut Account, &mut Wakeups) -> R,
-    ) -> R {
-        let accounts = self.accounts.get().unwrap_or_else(|| {
-            let accounts =
-                self.accounts.get_or_init(|| Accounts::new(&self.settings().store).into());
-            // SeqCst: see `accounts_in_use`.
-            fence(Ordering::SeqCst);
-            accounts
-        });
-        let mut wakeups = Wakeups::default();
-        let mut shard = unpoisoned(accounts.shard(hash).lock());
-        match shard.sweep_in.checked_sub(1) {
-            Some(visits) => shard.sweep_in = visits,
-            None => shard.sweep(self.clock().now()),
-        }
-        let mut entry = match shard.accounts.entry(hash, |it| it.hash == hash, |it| it.hash) {
-            Entry::Occupied(entry) => entry,
-            Entry::Vacant(entry) => entry.insert(Account::new(hash)),
-        };
-        let result = work(entry.get_mut(), &mut wakeups);
-        // Whatever let the last head go, the next must know its turn.
-        entry.get_mut().queue.iter_mut().for_each(|queue| queue.alert_head(&mut wakeups));
-        if !entry.get().is_needed_at(0) {
-            entry.remove();
-            shard.give_back_memory();
-            if let Accounts::Compact(_) = accounts {
-                shard.accounts.shrink_to_fit(|account| account.hash);
+        account: &Account,
+        mut work: impl FnMut(Count<'_>) -> Result<R, Stop>,
+    ) -> Option<R> {
+        loop {
+            match work(account.count(&Plan { version: self.version(), ..account.plan })) {
+                Err(Stop::Outdated) => {}
+                result => return result.ok(),
             }
         }
-        result
     }
 
-    /// Runs `read` with the cost that the key's waiters have in its word, if it has an account. It
-    /// wakes nobody.
-    #[cfg(any(feature = "tiers", feature = "save"))]
-    pub(super) fn with_waiting_cost<R>(&self, hash: u64, read: impl FnOnce(Option<u64>) -> R) -> R {
-        let shard = self.accounts.get().map(|accounts| unpoisoned(accounts.shard(hash).lock()));
-        let account = shard.as_ref().and_then(|it| it.accounts.find(hash, |it| it.hash == hash));
-        read(account.map(|account| account.waiting_cost().try_into().unwrap_or(u64::MAX)))
-    }
-
-    /// Dropping the result wakes whoever is due.
-    fn each_account(&self, mut work: impl FnMut(&mut Account, &mut Wakeups)) -> Wakeups {
-        let mut wakeups = Wakeups::default();
-        for shard in self.accounts_in_use().into_iter().flat_map(Accounts::shards) {
-            let now = self.clock().now();
-            let mut shard = unpoisoned(shard.lock());
-            shard.accounts.iter_mut().for_each(|account| work(account, &mut wakeups));
-            shard.sweep(now);
+    /// Brings the flag and the head's alarm up to date. False if the account is to be closed.
+    fn settle_account(&self, account: &mut Account, wakeups: &mut Wakeups) -> bool {
+        if let Some(queue) = &mut account.queue {
+            // Whatever let the last head go, the next must know its turn.
+            queue.alert_head(wakeups);
         }
-        wakeups
+        if account.plan.lacks_id() && account.is_flagged && !account.has_callers() {
+            let word = self.on_own_count(account, |count| self.read_word(count));
+            let recovers =
+                word.filter(|word| word.plan.id == NO_ID).map_or(0, |word| word.recovers_at());
+            account.kept_until = account.kept_until.max(recovers);
+        }
+        let is_kept = account.kept_until > 0 && account.kept_until > self.clock.now();
+        let is_needed = account.has_callers() || is_kept;
+        if is_needed != account.is_flagged && !account.plan.params.algorithm.stores_nothing() {
+            let flagged = self.on_own_count(account, |count| match count.plan.is_log() {
+                true => self.flag_log(count, is_needed),
+                false => self.flag_word(count, is_needed),
+            });
+            account.is_flagged = is_needed && flagged.is_some();
+        }
+        is_needed
     }
 
     /// Brings an account up to date: applies `edit`, lets go the waiters that are due, and wakes the
@@ -234,84 +155,138 @@ impl Engine {
         edit: impl FnOnce(&mut Account, Option<&BucketGauge>, &mut Wakeups),
     ) {
         let mut edit = Some(edit);
-        loop {
-            let view = self.view();
-            account.enter_era(&view);
-            let mut edit_once = |account: &mut _, bucket: Option<&BucketGauge>, wakeups: &mut _| {
-                edit.take().into_iter().for_each(|edit| edit(account, bucket, wakeups));
-            };
-            let served = if view.terms.params.algorithm.is_bucket() {
-                self.serve_bucket(&view, account, wakeups, edit_once)
-            } else {
-                edit_once(account, None, wakeups);
-                self.serve_window(&view, account, wakeups)
-            };
-            if served.is_some() {
-                return account.queue.iter_mut().for_each(|queue| queue.alert_head(wakeups));
+        let mut edit_once = |account: &mut _, bucket: Option<&BucketGauge>, wakeups: &mut _| {
+            if let Some(edit) = edit.take() {
+                edit(account, bucket, wakeups);
             }
+        };
+        if account.plan.is_bucket() {
+            while !self.serve_bucket(account, wakeups, &mut edit_once) {}
+        }
+        edit_once(account, None, wakeups);
+        if !account.plan.is_bucket() {
+            self.serve_window(account, wakeups);
+        }
+        if let Some(queue) = &mut account.queue {
+            queue.alert_head(wakeups);
         }
     }
 
-    fn serve(&self, account: &mut Account, wakeups: &mut Wakeups) {
+    pub(super) fn serve(&self, account: &mut Account, wakeups: &mut Wakeups) {
         self.serve_after(account, wakeups, |_, _, _| {});
     }
 
-    /// Looks at the key's waiters after its usage has changed.
-    pub(super) fn serve_key(&self, hash: u64) {
-        if self.accounts_in_use().is_some() {
-            self.with_account(hash, |account, wakeups| {
-                if account.is_needed_at(0) {
-                    account.queue.iter_mut().for_each(|queue| queue.doubt_forecast());
-                    self.serve(account, wakeups);
-                }
-            });
+    /// The same after the count has fallen, or changed in a way that no forecast knows of.
+    pub(super) fn serve_anew(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        if let Some(queue) = &mut account.queue {
+            queue.forecast_is_doubtful = true;
         }
-    }
-
-    /// Finds every waiter's turn anew, and fails those that are now late.
-    fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
-        self.serve_after(account, wakeups, Account::foresee_bucket_turns);
-        self.foresee_window_turns(account, wakeups);
         self.serve(account, wakeups);
     }
 
-    /// Looks at the key's waiters after its block has changed.
-    pub(crate) fn reschedule_key(&self, hash: u64) {
-        if self.accounts_in_use().is_some() {
-            self.with_account(hash, |account, wakeups| {
-                if account.has_waiters() {
-                    self.reschedule(account, wakeups);
-                }
-            });
-        }
-    }
-
-    /// Brings every account to a new policy.
-    pub(super) fn serve_all(&self) -> Wakeups {
-        self.each_account(|account, wakeups| self.reschedule(account, wakeups))
-    }
-
-    /// Wakes the waiters of each key whose hash `may_have_moved` to another tier. Those that cannot
-    /// look up their key are sent to the engine that `forward` gives.
-    #[cfg(feature = "tiers")]
-    pub(crate) fn wake_waiters(
-        &self,
-        may_have_moved: impl Fn(u64) -> bool,
-        forward: impl Fn(u64) -> Option<std::sync::Arc<Self>>,
-    ) {
-        self.each_account(|account, wakeups| {
-            if let Some(queue) = account.queue.as_mut().filter(|_| may_have_moved(account.hash)) {
-                queue.wake_all(forward(account.hash), wakeups);
-            }
+    /// Finds every waiter's turn anew, and ends the waits that are now late or belong elsewhere.
+    fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        self.serve_after(account, wakeups, |account, bucket, wakeups| match bucket {
+            Some(bucket) => self.foresee_bucket_turns(account, bucket.now(), wakeups),
+            None => self.foresee_window_turns(account, wakeups),
         });
     }
 
-    pub(super) fn account_bytes(&self) -> usize {
-        let mut bytes = 0;
-        self.each_account(|account, _| bytes += account.bytes());
-        let shards = self.accounts.get().into_iter().flat_map(Accounts::shards);
-        let table =
-            |shard: &Mutex<AccountShard>| unpoisoned(shard.lock()).accounts.allocation_size();
-        bytes + shards.map(|shard| size_of_val(shard) + table(shard)).sum::<usize>()
+    /// Lets go the key's waiters that are due.
+    pub(super) fn serve_key(&self, hash: u64) {
+        drop(self.each_account_of(hash, |account, wakeups| self.serve_anew(account, wakeups)));
+    }
+
+    /// Looks at the key's waiters after its block has changed.
+    pub(super) fn follow_block(&self, hash: u64) {
+        drop(self.each_account_of(hash, |account, wakeups| {
+            match account.queue.as_mut().map(|queue| queue.may_visit_all(true)) {
+                Some(true) => self.reschedule(account, wakeups),
+                Some(false) => self.serve_anew(account, wakeups),
+                None => {}
+            }
+        }));
+    }
+
+    /// For before a change, which must not reach back to turns that have come. Dropping the result
+    /// wakes whoever is due.
+    pub(super) fn serve_all(&self) -> Wakeups {
+        self.each_account(|account, wakeups| self.serve(account, wakeups))
+    }
+
+    /// For after a change. Dropping the result wakes whoever is due.
+    pub(crate) fn reschedule_all(&self) -> Wakeups {
+        self.each_account(|account, wakeups| self.reschedule(account, wakeups))
+    }
+
+    /// Has `change` change one key's policy, with its waiters served before and rescheduled after.
+    #[cfg(feature = "tiers")]
+    pub(super) fn around_waiters(&self, hash: u64, change: impl FnOnce()) -> [Wakeups; 2] {
+        let due = self.each_account_of(hash, |account, wakeups| self.serve(account, wakeups));
+        change();
+        [due, self.each_account_of(hash, |account, wakeups| self.reschedule(account, wakeups))]
+    }
+
+    /// Brings every account to the plans that have replaced theirs.
+    pub(super) fn convert_accounts(&self, usage: Usage) -> Wakeups {
+        self.each_account(|account, _| self.follow_change(account, usage))
+    }
+
+    /// The same for one. False if the count has no account.
+    pub(super) fn convert_account(&self, hash: u64, salt: u64, usage: Usage) -> bool {
+        self.with_open_account(hash, salt, |account, _| self.follow_change(account, usage))
+            .is_some()
+    }
+
+    fn follow_change(&self, account: &mut Account, usage: Usage) {
+        if !account.plan.params.algorithm.fits_a_word() {
+            return;
+        }
+        let mut converted = None;
+        self.on_own_count(account, |count| {
+            self.update_word(count, (0, None), &mut |found| {
+                let new = self.successor(&found.plan).filter(|new| new.salt == found.plan.salt);
+                // The account outlives a count that is forgotten, and needs a plan that does too.
+                let lasting =
+                    || self.plan_of_owner(found.plan.policy, found.plan.owner, found.plan.pool);
+                let fallback = || found.converted(&new.unwrap_or_else(lasting));
+                let next = self.after_change(found, usage).unwrap_or_else(fallback);
+                let next =
+                    Reading { plan: next.plan.limited_as(&new.unwrap_or(found.plan)), ..next };
+                converted = Some((*found, next));
+                let is_changed = found.is_stored && !next.plan.reads_as(&found.plan);
+                if is_changed { next.put(next.state) } else { Change::None }
+            })
+        });
+        if let Some((found, next)) = converted {
+            self.follow_conversion(account, found, &next.plan);
+        }
+    }
+
+    /// Forgets what the count has used. False if it has no account.
+    pub(super) fn clear_account(&self, hash: u64, salt: u64) -> bool {
+        let clear = |account: &mut Account, _: &mut Wakeups| {
+            self.on_own_count(account, |count| match count.plan.is_log() {
+                true => self.with_log(count, |log, _| log.clear()),
+                false => self.update_word(count, (0, None), &mut |found| match found.is_stored {
+                    true => found.put(0),
+                    false => Change::None,
+                }),
+            });
+            if let Some(ledger) = &mut account.ledger {
+                ledger.clear();
+            }
+            account.kept_until = 0;
+        };
+        self.with_open_account(hash, salt, clear).is_some()
+    }
+
+    /// The hash and the plan of each count whose word has no id.
+    pub(super) fn counts_without_id(&self) -> Vec<(u64, Plan)> {
+        let mut counts = Vec::new();
+        self.each_account(|account, _| {
+            counts.extend(account.plan.lacks_id().then_some((account.hash, account.plan)));
+        });
+        counts
     }
 }

@@ -1,17 +1,18 @@
-//! A waiter's way through its key's queue: it joins, is polled, and goes or leaves.
+//! A waiter's way through its count's queue: it joins, is polled, and goes or leaves.
 
-use std::sync::Arc;
 use std::task::Waker;
 
-use super::queue::timely;
-use super::{Account, Wakeups};
+use super::Account;
+use super::queue::{Ended, Waiter, timely};
 use crate::algorithm::ledger::{Ticket, Withdrawn};
 use crate::algorithm::{Figures, Outcome, Patience, Request};
 use crate::clock::{SLACK, nanos};
 use crate::decision::Decision;
+use crate::engine::decide::{Decided, Effect};
 use crate::engine::record::Site;
-use crate::engine::terms::View;
-use crate::engine::{Admitted, Call, ChargeRecord, Engine};
+use crate::engine::wait_queue::Wakeups;
+use crate::engine::word::Stop;
+use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
 
 /// How a call stands.
 pub(crate) enum WaitStatus {
@@ -19,101 +20,121 @@ pub(crate) enum WaitStatus {
     Now(Decision),
     /// It must be polled again when it is woken, and at this time at the latest.
     Later(u64),
-    /// Its key has changed tier. It still has its place here.
-    Moved(Arc<Engine>),
+}
+
+type Joined = Result<Result<Admitted, Decision>, Stop>;
+
+impl Account {
+    /// The decision has no figures.
+    fn enqueue(&mut self, ticket: Ticket, waiter: Waiter, plan: &Plan, turn: u64) -> Admitted {
+        let mut waiter = waiter;
+        waiter.turn = turn;
+        self.queue.get_or_insert_default().join(ticket, waiter);
+        let record = ChargeRecord::new(waiter.key, plan, waiter.cost, Site::Waiting(ticket));
+        Admitted { decision: Decision::bare(Outcome::Allowed), record }
+    }
 }
 
 impl Engine {
-    /// Admits a call now, or puts it in its key's queue for [`poll_turn`](Self::poll_turn).
+    /// Admits a call now, or puts it in its count's queue for [`poll_turn`](Self::poll_turn).
     pub(crate) fn join_queue(
         &self,
-        (hash, cost): (u64, u64),
+        (key, cost): (Key, u64),
         ticket: Ticket,
         deadline: u64,
     ) -> Result<Admitted, Decision> {
-        if cost == 0 || self.policy().algorithm().stores_nothing() && !self.is_blocked(hash) {
-            return self.admit_by_policy(hash, Request::check(cost));
+        if cost == 0 || self.policy(key).algorithm().stores_nothing() && !self.is_blocked(key.hash)
+        {
+            let call = Call::new(Request::check(cost));
+            return self.decide_by_policy(key, call, || self.plan(key)).or_refusal();
         }
-        let joined = self.with_account(hash, |account, wakeups| {
+        let waiter = Waiter::new(key, cost, deadline);
+        let join = |plan: &Plan, account: &mut Account, wakeups: &mut Wakeups| {
             if account.has_waiters() || account.has_turns() {
                 self.serve(account, wakeups);
             }
-            let arrival = Arrival { ticket, cost, deadline };
-            loop {
-                let view = self.view();
-                account.enter_era(&view);
-                let joined = match view.terms.params.algorithm.is_bucket() {
-                    true => self.join_bucket(&view, account, arrival, wakeups),
-                    false => self.join_window(&view, account, arrival, wakeups),
-                };
-                if let Some(joined) = joined {
-                    return joined;
-                }
+            match plan.is_bucket() {
+                true => self.join_bucket(account, plan, (ticket, waiter), wakeups),
+                false => self.join_window(account, plan, (ticket, waiter), wakeups),
             }
+        };
+        let joined = self.on_count((key.hash, || self.plan(key)), |_| Err(Stop::HasAccount), join);
+        let joined = joined.unwrap_or_else(|plan| {
+            self.count_table_full(&plan);
+            Err(Decision::table_full(plan.params.capacity))
         });
-        let mut admitted = joined.map_err(|refusal| self.refuse_waiter(hash, refusal))?;
+        let mut admitted = joined.map_err(|refusal| self.refuse_waiter(key, refusal))?;
         if admitted.record.is_waiting() {
-            admitted.decision = self.with_standing(hash, admitted.decision);
+            admitted.decision = self.with_standing(key, admitted.decision);
         }
         Ok(admitted)
     }
 
     /// Adds where the key stands to a decision of its queue, which knows only turns.
-    pub(in crate::engine) fn with_standing(&self, hash: u64, decision: Decision) -> Decision {
+    fn with_standing(&self, key: Key, decision: Decision) -> Decision {
         if decision.limit() > 0 {
             return decision;
         }
-        let standing = self.decide_by_policy(Call::peek(hash, Request::check(0)), None).figures();
+        let peek = Call::with(Effect::Peek, Request::check(0));
+        let standing = self.decide_by_policy(key, peek, || self.plan(key)).decision.figures();
         let Figures { retry_after, reset_after, .. } = decision.figures();
         let reset_after = reset_after.max(standing.reset_after);
         Decision::new(decision.outcome(), Figures { retry_after, reset_after, ..standing })
     }
 
-    /// `None` if it lost a race.
+    /// A waiter's refusal, with the figures of its key and of any block.
+    fn refuse_waiter(&self, key: Key, refusal: Decision) -> Decision {
+        let (refusal, left) = (self.with_standing(key, refusal), self.block_left(key.hash, None));
+        left.map_or(refusal, |(_, left)| refusal.during_block(Outcome::Blocked, left))
+    }
+
     fn join_bucket(
         &self,
-        view: &View,
         account: &mut Account,
-        arrival @ Arrival { cost, deadline, .. }: Arrival,
+        plan: &Plan,
+        (ticket, waiter): (Ticket, Waiter),
         wakeups: &mut Wakeups,
-    ) -> Option<Result<Admitted, Decision>> {
+    ) -> Joined {
+        let Waiter { key, cost, deadline, .. } = waiter;
         // Among reserved turns there may be a gap, which the word does not show.
         let patience = Patience::Until(if account.has_turns() { u64::MAX } else { deadline });
-        let request = Request::Reserve { cost, patience };
-        let (mut admitted, bucket) = match self.charge_word(view, account, request, wakeups)? {
-            Ok(charged) => charged,
-            Err(refusal) => return Some(Err(refusal)),
+        let call = Call::new(Request::Reserve { cost, patience });
+        let Decided { decision, before, time, .. } =
+            self.decide_locked(account, plan, call, wakeups)?;
+        let (waiting, bucket) = (account.waiting_cost(), before.bucket());
+        let Some(ledger) = account.ledger.as_mut().filter(|_| decision.is_allowed()) else {
+            return Ok(Err(decision));
         };
-        let (waiting, ledger) = (account.waiting_cost(), account.ledger.as_mut()?);
-        if waiting == 0 && account.blocked_until == 0 && admitted.decision.delay().is_zero() {
-            admitted.record.site = Site::Layer(ledger.admit(cost, &bucket));
-            return Some(Ok(admitted));
+        if waiting == 0 && account.blocked_until == 0 && decision.delay().is_zero() {
+            let site = Site::Layer { serial: ledger.layers.push(bucket.units(cost)), time };
+            return Ok(Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) }));
         }
         let turn = ledger.waiters_turn(waiting, cost, &bucket);
         let turn = timely(turn.map(|turn| turn.max(account.blocked_until)), deadline, bucket.now());
         if turn.is_err() {
             self.serve(account, wakeups);
         }
-        Some(turn.map(|turn| account.enqueue(arrival, turn)))
+        Ok(turn.map(|turn| account.enqueue(ticket, waiter, plan, turn)))
     }
 
-    /// `None` if it lost a race.
     fn join_window(
         &self,
-        view: &View,
         account: &mut Account,
-        arrival @ Arrival { cost, deadline, .. }: Arrival,
+        plan: &Plan,
+        (ticket, waiter): (Ticket, Waiter),
         wakeups: &mut Wakeups,
-    ) -> Option<Result<Admitted, Decision>> {
+    ) -> Joined {
         if account.has_waiters() {
-            let turn = self.window_turn(view, account, (cost, deadline), wakeups);
-            return Some(turn.map(|turn| account.enqueue(arrival, turn)));
+            let turn = self.window_turn(account, plan, &waiter, wakeups);
+            return Ok(turn.map(|turn| account.enqueue(ticket, waiter, plan, turn)));
         }
-        Some(self.admit_waiter(view, account.hash, cost)?.or_else(|refusal| {
-            let left = deadline.saturating_sub(self.clock().now());
+        Ok(self.admit_waiter(account, plan, &waiter, wakeups)?.or_else(|refusal| {
+            let left = waiter.deadline.saturating_sub(self.clock.now());
             match refusal.retry_after().map(nanos) {
                 // What is close is left to the queue, whose reckoning counts no time twice.
-                Some(wait) if wait <= left.saturating_add(SLACK) => Ok(account.enqueue(arrival, 0)),
+                Some(wait) if wait <= left.saturating_add(SLACK) => {
+                    Ok(account.enqueue(ticket, waiter, plan, 0))
+                }
                 _ => Err(refusal),
             }
         }))
@@ -121,25 +142,33 @@ impl Engine {
 
     /// Turns a reservation into a waiter, which can move up. It keeps its place.
     pub(crate) fn start_waiting(&self, record: &mut ChargeRecord) {
-        let Site::Reserved(ticket) = record.site else { return };
-        self.with_account(record.hash, |account, wakeups| {
+        let (Site::Reserved(ticket), key, cost) = (record.site, record.key, record.cost) else {
+            return;
+        };
+        let start = |account: &mut Account, wakeups: &mut Wakeups| {
             self.serve_after(account, wakeups, |account, bucket, _| {
                 let (mut turn, waiting) = (0, account.waiting_cost());
                 if let (Some(ledger), Some(bucket)) = (&mut account.ledger, bucket) {
                     match ledger.withdraw(ticket, 0, bucket) {
-                        Withdrawn::Gone(serial) => return record.site = Site::Layer(serial),
+                        Withdrawn::Gone(serial) => {
+                            return record.site = Site::Layer { serial, time: bucket.now() };
+                        }
                         Withdrawn::Early(start) => {
-                            let reserved = bucket.turn_from(start, record.cost);
-                            let at_the_back = ledger.waiters_turn(waiting, record.cost, bucket);
+                            let reserved = bucket.turn_from(start, cost);
+                            let at_the_back = ledger.waiters_turn(waiting, cost, bucket);
                             turn = reserved.into_iter().chain(at_the_back).min().unwrap_or(0);
                         }
                         Withdrawn::Forgotten => {}
                     }
                 }
-                let arrival = Arrival { ticket, cost: record.cost, deadline: u64::MAX };
-                *record = account.enqueue(arrival, turn).record;
+                let (waiter, plan) = (Waiter::new(key, cost, u64::MAX), account.plan);
+                record.site = account.enqueue(ticket, waiter, &plan, turn).record.site;
             });
-        });
+        };
+        if self.with_open_account(key.hash, record.salt, start).is_none() {
+            // A reset has closed the account, and the first poll joins a queue anew.
+            record.site = Site::Waiting(ticket);
+        }
     }
 
     /// Whether the call of `record` may go, and the record of its charge once it may. `None` if it
@@ -151,71 +180,81 @@ impl Engine {
         (ticket, deadline): (Ticket, u64),
         waker: &Waker,
     ) -> Option<Result<WaitStatus, Decision>> {
-        let is_charged = record.cost > 0 && !record.is_waiting();
-        if is_charged && (self.has_voided(record) || self.is_blocked(record.hash)) {
-            let call = (record.hash, record.cost);
-            self.refund(record.take(), u64::MAX);
-            match self.join_queue(call, ticket, deadline) {
-                Ok(admitted) => *record = admitted.record,
-                Err(refusal) => return Some(Err(refusal)),
+        let (key, cost) = (record.key, record.cost);
+        let mut joins = cost > 0 && !record.is_waiting() && self.is_blocked(key.hash);
+        loop {
+            if joins {
+                let ticket = if let Site::Waiting(own) = record.site { own } else { ticket };
+                self.refund(&record.take(), u64::MAX);
+                match self.join_queue((key, cost), ticket, deadline) {
+                    Ok(Admitted { decision, record: joined }) => {
+                        *record = joined;
+                        if !joined.is_waiting() {
+                            return Some(Ok(WaitStatus::Now(decision)));
+                        }
+                    }
+                    Err(refusal) => return Some(Err(refusal)),
+                }
+            }
+            let Site::Waiting(ticket) = record.site else { return None };
+            let poll = |account: &mut Account, wakeups: &mut Wakeups| {
+                self.poll_in_account(account, (ticket, deadline), waker, wakeups)
+            };
+            match self.with_open_account(key.hash, record.salt, poll).flatten() {
+                Some(Ok(alarm)) => return Some(Ok(WaitStatus::Later(alarm))),
+                Some(Err(Ended::Admitted(admitted))) => {
+                    *record = admitted.record;
+                    return Some(Ok(WaitStatus::Now(admitted.decision)));
+                }
+                Some(Err(Ended::Refused(refusal))) => {
+                    record.take();
+                    return Some(Err(self.refuse_waiter(key, refusal)));
+                }
+                Some(Err(Ended::Moved)) | None => joins = true,
             }
         }
-        let Site::Waiting(ticket) = record.site else { return None };
-        self.with_account(record.hash, |account, wakeups| {
+    }
+
+    /// When the waiter must look again, or how its wait has ended. `None` if it is not here.
+    fn poll_in_account(
+        &self,
+        account: &mut Account,
+        (ticket, deadline): (Ticket, u64),
+        waker: &Waker,
+        wakeups: &mut Wakeups,
+    ) -> Option<Result<u64, Ended>> {
+        let queue = account.queue.as_mut()?;
+        queue.waiters.set_waker(ticket, None, wakeups);
+        if let Some(waiter) = queue.waiters.get_mut(ticket) {
+            let is_new = std::mem::replace(&mut waiter.deadline, deadline) != deadline;
+            let now = self.clock.now();
+            self.serve(account, wakeups);
             let queue = account.queue.as_mut()?;
-            queue.rouse(ticket, wakeups);
-            if let Some(waiter) = queue.waiter(ticket) {
-                if let Some(engine) = waiter.moved_to.take() {
-                    return Some(Ok(WaitStatus::Moved(engine)));
-                }
-                let is_new = std::mem::replace(&mut waiter.deadline, deadline) != deadline;
-                let now = self.clock().now();
+            let is_head = queue.head().is_some_and(|(head, _)| head.ticket == ticket);
+            let turn = queue.waiters.get_mut(ticket).map(|waiter| waiter.turn).filter(|_| !is_head);
+            if let Some(turn) = turn.filter(|turn| now >= deadline || is_new && *turn > deadline) {
+                let refusal = Decision::limited_for(turn.max(queue.head_due).saturating_sub(now));
+                queue.end(ticket, Ended::Refused(refusal), wakeups);
                 self.serve(account, wakeups);
-                let queue = account.queue.as_mut()?;
-                let is_head = queue.head().is_some_and(|head| head.ticket == ticket);
-                let turn = queue.waiter(ticket).map(|waiter| waiter.turn).filter(|_| !is_head);
-                if let Some(turn) =
-                    turn.filter(|turn| now >= deadline || is_new && *turn > deadline)
-                {
-                    let refusal =
-                        Decision::limited_for(turn.max(queue.head_due).saturating_sub(now));
-                    queue.end(ticket, Err(refusal), wakeups);
-                    self.serve(account, wakeups);
-                } else if let Some(alarm) = queue.sleep(ticket, now, waker) {
-                    return Some(Ok(WaitStatus::Later(alarm)));
-                }
+            } else if let Some(alarm) = queue.sleep(ticket, now, waker, wakeups) {
+                return Some(Ok(alarm));
             }
-            let result = account.queue.as_mut()?.collect(ticket)?;
-            *record = result.as_ref().map_or(ChargeRecord::default(), |admitted| admitted.record);
-            let result = result.map_err(|refusal| self.refuse_waiter(account.hash, refusal));
-            Some(result.map(|admitted| WaitStatus::Now(admitted.decision)))
-        })
+        }
+        account.queue.as_mut()?.waiters.collect(ticket).map(Err)
     }
 
     /// Takes out a waiter that has given up. Returns its charge, if its turn had come.
-    pub(in crate::engine) fn leave_queue(&self, hash: u64, ticket: Ticket) -> Option<ChargeRecord> {
+    pub(in crate::engine) fn leave_queue(
+        &self,
+        record: &ChargeRecord,
+        ticket: Ticket,
+    ) -> Option<ChargeRecord> {
         let mut admitted = None;
-        self.with_account(hash, |account, wakeups| {
+        self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
             self.serve_after(account, wakeups, |account, _, wakeups| {
                 admitted = account.queue.as_mut().and_then(|queue| queue.leave(ticket, wakeups));
             });
         });
         admitted.map(|admitted| admitted.record)
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Arrival {
-    ticket: Ticket,
-    cost: u64,
-    deadline: u64,
-}
-
-impl Account {
-    /// The decision has no figures.
-    fn enqueue(&mut self, Arrival { ticket, cost, deadline }: Arrival, turn: u64) -> Admitted {
-        self.queue.get_or_insert_default().join(ticket, cost, deadline, turn);
-        let record = ChargeRecord::new(self.hash, cost, self.era, Site::Waiting(ticket));
-        Admitted { decision: Decision::bare(Outcome::Allowed), record }
     }
 }

@@ -1,17 +1,18 @@
-//! Waiters under a window or a log. Those have no turns to reserve, so the head simply checks.
+//! Waiters under a window or a log. Those have no turns to reserve, so the head simply checks, and
+//! other calls may take only what no waiter needs.
 
-use super::queue::{Queue, timely};
-use super::{Account, Wakeups};
-use crate::algorithm::{Forecast, Outcome, Params, Request};
+use super::Account;
+use super::queue::{Ended, Queue, Waiter, timely};
+use crate::algorithm::{Figures, Forecast, Gauge, Outcome, Params, Request, WordGauge, with_gauge};
 use crate::clock::nanos;
 use crate::decision::Decision;
-use crate::engine::terms::View;
-use crate::engine::{Admitted, Engine};
+use crate::engine::decide::Decided;
+use crate::engine::record::Site;
+use crate::engine::wait_queue::Wakeups;
+use crate::engine::word::Stop;
+use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
 use crate::policy::Algorithm;
-use crate::store::Lookup;
 
-/// A forecast is made anew for a waiter with a deadline, as far as arrivals have paid for that.
-const FORECAST_CREDIT_PER_ARRIVAL: usize = 32;
 /// No timer notices that the wall clock is set or the machine wakes, so the head looks each second.
 const LONGEST_CALENDAR_SLEEP: u64 = 1_000_000_000;
 
@@ -27,133 +28,205 @@ fn ready_at(decision: &Decision, now: u64) -> Result<Option<u64>, Decision> {
 }
 
 impl Engine {
-    /// A check that starts no block. `None` if it lost a race.
-    pub(super) fn admit_waiter(
-        &self,
-        view: &View,
-        hash: u64,
-        cost: u64,
-    ) -> Option<Result<Admitted, Decision>> {
-        if self.is_blocked(hash) {
-            let peeked = self.peek_n(hash, cost);
-            return (!peeked.is_allowed()).then_some(Err(peeked));
-        }
-        self.admit_under(view, hash, Request::check(cost))
+    /// What the count and any block say to a peek.
+    fn peek_with_block(&self, account: &Account, key: Key, cost: u64) -> Decision {
+        let (left, peeked) =
+            (self.block_left(key.hash, None), self.peek_locked(account, key, cost));
+        left.map_or(peeked, |(_, left)| peeked.during_block(Outcome::Blocked, left))
     }
 
-    /// One attempt at [`serve_after`](Self::serve_after). `None` if it must be made again.
-    pub(super) fn serve_window(
+    /// A check with a receipt, which starts no block.
+    pub(super) fn admit_waiter(
         &self,
-        view: &View,
         account: &mut Account,
+        plan: &Plan,
+        &Waiter { key, cost, .. }: &Waiter,
         wakeups: &mut Wakeups,
-    ) -> Option<()> {
-        while let Some(queue) = &mut account.queue
-            && let Some(head) = queue.head()
+    ) -> Result<Result<Admitted, Decision>, Stop> {
+        if self.is_blocked(key.hash) {
+            let peeked = self.peek_with_block(account, key, cost);
+            return (!peeked.is_allowed()).then_some(Err(peeked)).ok_or(Stop::Outdated);
+        }
+        let Decided { decision, time, after, .. } =
+            self.decide_locked(account, plan, Call::new(Request::check(cost)), wakeups)?;
+        let site = match after.filter(|_| decision.is_allowed()) {
+            Some(_) => Site::Layer { serial: account.layers().push(cost.into()), time },
+            None => Site::Nowhere,
+        };
+        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) }.or_refusal())
+    }
+
+    pub(super) fn serve_window(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        while let Some((ticket, &head)) =
+            account.queue.as_ref().and_then(|queue| queue.waiters.head())
         {
             // Read first: a later reading would count the time in between twice.
-            let now = self.clock().now();
-            match self.admit_waiter(view, account.hash, head.cost)? {
-                Ok(admitted) => queue.end(head.ticket, Ok(admitted), wakeups),
-                Err(refusal) => match ready_at(&refusal, now) {
-                    Err(refusal) => queue.end(head.ticket, Err(refusal), wakeups),
+            let (now, plan) = (self.clock.now(), self.plan(head.key));
+            let is_here = plan.salt == account.plan.salt;
+            let admitted = is_here.then(|| self.admit_waiter(account, &plan, &head, wakeups));
+            let Some(queue) = &mut account.queue else { return };
+            let ended = match admitted {
+                None => Ended::Moved,
+                Some(Err(Stop::Full)) => Ended::Refused(Decision::table_full(plan.params.capacity)),
+                Some(Err(_)) => continue,
+                Some(Ok(Ok(admitted))) => Ended::Admitted(admitted),
+                Some(Ok(Err(refusal))) => match ready_at(&refusal, now) {
+                    Err(refusal) => Ended::Refused(refusal),
                     Ok(due) if queue.hold_head(due, now, wakeups) => {
-                        if view.terms.params.algorithm.is_calendar() && self.clock().is_real() {
+                        if plan.params.algorithm.is_calendar() && self.clock.is_real() {
                             queue.head_alarm = queue.head_alarm.min(now + LONGEST_CALENDAR_SLEEP);
                         }
-                        return Some(());
+                        return;
                     }
-                    Ok(_) => {}
+                    Ok(_) => continue,
                 },
-            }
+            };
+            queue.end(ticket, ended, wakeups);
         }
-        account.queue.iter_mut().for_each(|queue| queue.forecast = None);
-        Some(())
+        if let Some(queue) = &mut account.queue {
+            queue.forecast = None;
+        }
+    }
+
+    /// Holds `call` to what delays no waiter. Returns its refusal if it cannot go now.
+    pub(super) fn spare_waiters(
+        &self,
+        account: &mut Account,
+        (key, plan): (Key, &Plan),
+        call: &mut Call,
+        wakeups: &mut Wakeups,
+    ) -> Option<Decision> {
+        let (least, most) = match call.request {
+            _ if plan.is_bucket() || !account.has_waiters() => return None,
+            Request::Take { least, most } => (least, most),
+            Request::Reserve { cost, .. } => (cost, cost),
+            Request::Charge(_) => return None,
+        };
+        let (peeked, spare) =
+            (self.peek_locked(account, key, least), self.spare_cost(account, least));
+        if least <= spare && peeked.is_allowed()
+            || !matches!(peeked.outcome(), Outcome::Allowed | Outcome::Limited)
+        {
+            call.request = Request::Take { least, most: most.min(spare).max(least) };
+            return None;
+        }
+        // It will pass when it would have gone as the last waiter.
+        let late = self.window_turn(account, plan, &Waiter::new(key, least, 0), wakeups).err();
+        let (figures, wait) = (peeked.figures(), late.and_then(|late| late.retry_after()));
+        let retry_after = wait.map_or(1, nanos).max(figures.retry_after);
+        let figures = Figures { retry_after, remaining: figures.remaining.min(spare), ..figures };
+        Some(Decision::new(Outcome::Limited, figures))
+    }
+
+    /// The most that can be charged now and delay no waiter, or anything less than `least` if that
+    /// cannot.
+    fn spare_cost(&self, account: &Account, least: u64) -> u64 {
+        let Some(queue) = account.queue.as_deref() else { return u64::MAX };
+        let spare = self.on_own_count(account, |count| match count.plan.params.algorithm {
+            Algorithm::SlidingLog => self.with_log(count, |log, now| {
+                let (mut spare, mut ahead) = (u64::MAX, 0u64);
+                for (_, waiter) in queue.waiters.iter() {
+                    let params = count.plan.params.limited_by(&self.policy(waiter.key));
+                    ahead = ahead.saturating_add(waiter.cost);
+                    let turn = (ahead <= params.capacity).then(|| log.span(&params, now));
+                    let turn = turn
+                        .and_then(|it| if it.fits(ahead) { Some(now) } else { it.ready_at(ahead) });
+                    // A charge of now has expired by the turn of this waiter and of all behind it.
+                    let Some(turn) =
+                        turn.filter(|turn| *turn < now + params.scale && spare >= least)
+                    else {
+                        break;
+                    };
+                    spare = spare.min(log.span(&params, turn).remaining().saturating_sub(ahead));
+                }
+                spare
+            }),
+            // The head goes at the first instant that it fits, so whatever still counts then delays it.
+            Algorithm::SlidingCounter => self.read_word(count).map(|word| {
+                let charged =
+                    with_gauge!(&word.plan.params, word.state, word.now, |it| it.charged(1));
+                let fades_at =
+                    with_gauge!(&word.plan.params, charged, word.now, |it| it.recovered_at());
+                if fades_at.is_some_and(|it| it <= queue.head_due) { u64::MAX } else { 0 }
+            }),
+            // The head waits for the next window, in which nothing of this one counts.
+            _ => Ok(u64::MAX),
+        });
+        spare.unwrap_or(u64::MAX)
     }
 
     /// Foresees the turn of a waiter behind `ahead` tokens, and adds it unless it would be late.
     fn extend_forecast(
         &self,
-        (hash, params): (u64, &Params),
-        forecast: &mut Forecast,
-        ahead: i128,
-        (cost, deadline): (u64, u64),
+        account: &Account,
+        (forecast, ahead): (&mut Forecast, i128),
+        plan: &Plan,
+        &Waiter { key, cost, deadline, .. }: &Waiter,
     ) -> Result<u64, Decision> {
+        let (params, now) = (&forecast.layout().limited_by(&plan.policy), self.clock.now());
         // A log's forecast has only the waiters. The key's own entries must make room for them all.
         let with_others = (ahead + i128::from(cost)).min(params.capacity.into()) as u64;
-        let asked =
-            if params.algorithm == Algorithm::SlidingLog { with_others.max(cost) } else { cost };
-        let now = self.clock().now();
-        let earliest = ready_at(&self.peek(hash, Request::check(asked)), now)?;
+        let asked = if plan.is_log() { with_others.max(cost) } else { cost };
+        let earliest = ready_at(&self.peek_with_block(account, key, asked), now)?;
         let turn = earliest
             .filter(|_| cost <= params.capacity)
             // A block that ends past the horizon may yet be lifted.
             .and_then(|at| {
-                forecast.turn(params, cost, at).or_else(|| self.is_blocked(hash).then_some(at))
+                forecast.turn(params, cost, at).or_else(|| self.is_blocked(key.hash).then_some(at))
             });
         timely(turn, deadline, now).inspect(|turn| forecast.add(params, cost, *turn))
     }
 
-    /// Makes the forecast anew, and fails the waiters that it shows to be late.
+    /// Makes the forecast anew, and ends the waits that it shows to be late.
     pub(super) fn foresee_window_turns(&self, account: &mut Account, wakeups: &mut Wakeups) {
-        let (view, hash) = (self.view(), account.hash);
-        let params = &view.terms.params;
-        let Some(queue) = account.queue.as_mut().filter(|_| !params.algorithm.is_bucket()) else {
-            return;
+        let Some(mut queue) = account.queue.take() else { return };
+        let has_word = account.plan.params.algorithm.fits_a_word();
+        let word =
+            has_word.then(|| self.on_own_count(account, |count| self.read_word(count))).flatten();
+        let (mut ahead, mut forecast) = match word {
+            Some(word) => (0, Forecast::new(word.plan.params, word.state, word.now)),
+            None => (0, Forecast::new(account.plan.params, 0, self.clock.now())),
         };
-        let state =
-            self.store.find(hash, Lookup::Either).map_or(0, |word| view.open(word.payload()));
-        // If the policy has changed again, its changer comes here next.
-        let Some(now) = self.time_under(&view, None) else { return };
-        let (mut forecast, mut ahead) = (Forecast::new(state, now), 0);
         queue.foresee_turns(wakeups, |waiter| {
-            self.extend_forecast(
-                (hash, params),
-                &mut forecast,
-                ahead,
-                (waiter.cost, waiter.deadline),
-            )
-            .inspect(|_| ahead += i128::from(waiter.cost))
+            let plan = self.plan(waiter.key);
+            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Moved)?;
+            self.extend_forecast(account, (&mut forecast, ahead), &plan, waiter)
+                .inspect(|_| ahead += i128::from(waiter.cost))
+                .map_err(Ended::Refused)
         });
         queue.forecast = Some(forecast);
+        account.queue = Some(queue);
     }
 
     /// The turn of a waiter that is about to join behind others, unless it is known to be late.
     pub(super) fn window_turn(
         &self,
-        view: &View,
         account: &mut Account,
-        (cost, deadline): (u64, u64),
+        plan: &Plan,
+        waiter: &Waiter,
         wakeups: &mut Wakeups,
     ) -> Result<u64, Decision> {
         let queue: &mut Queue = account.queue.get_or_insert_default();
-        queue.forecast_credit = queue.forecast_credit.saturating_add(FORECAST_CREDIT_PER_ARRIVAL);
-        let credit_left = queue.forecast_credit.checked_sub(queue.len());
-        if queue.forecast.is_none() || deadline != u64::MAX && credit_left.is_some() {
-            queue.forecast_credit = credit_left.unwrap_or(0);
+        if queue.may_visit_all(waiter.deadline != u64::MAX) || queue.forecast.is_none() {
             self.foresee_window_turns(account, wakeups);
         }
-        let queue: &mut Queue = account.queue.get_or_insert_default();
-        let mut deadline = deadline;
+        let (queue, mut waiter): (&mut Queue, _) = (account.queue.get_or_insert_default(), *waiter);
         if queue.forecast_is_doubtful {
             // No period admits more than the count, and the first may be about to end.
-            let Params { capacity, scale: period, .. } = view.terms.params;
-            let periods = (queue.total + i128::from(cost) - 1) / i128::from(capacity.max(1)) - 1;
+            let Params { capacity, scale: period, .. } = plan.params;
+            let periods =
+                (queue.total + i128::from(waiter.cost) - 1) / i128::from(capacity.max(1)) - 1;
             let (now, least_wait) =
-                (self.clock().now(), periods.max(0).saturating_mul(period.into()));
+                (self.clock.now(), periods.max(0).saturating_mul(period.into()));
             let earliest = now.saturating_add(least_wait.try_into().unwrap_or(u64::MAX));
-            timely(
-                Some(earliest.max(queue.head_due)),
-                std::mem::replace(&mut deadline, u64::MAX),
-                now,
-            )?;
+            timely(Some(earliest.max(queue.head_due)), waiter.deadline, now)?;
+            waiter.deadline = u64::MAX;
         }
-        let Some(forecast) = &mut queue.forecast else { return Ok(0) };
-        self.extend_forecast(
-            (account.hash, &view.terms.params),
-            forecast,
-            queue.total,
-            (cost, deadline),
-        )
+        let (Some(mut forecast), ahead) = (queue.forecast.take(), queue.total) else {
+            return Ok(0);
+        };
+        let turn = self.extend_forecast(account, (&mut forecast, ahead), plan, &waiter);
+        account.queue.get_or_insert_default().forecast = Some(forecast);
+        turn
     }
 }

@@ -11,8 +11,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use super::in_flight::PermitRequest;
-use crate::engine::Engine;
+use crate::engine::{Engine, Key};
 use crate::http::response::status::{LimitStatus, shown_by};
+use crate::limiter::hasher::Purpose;
 use crate::{AddressKey, Decision, InFlight, Limit, Limiter, TieredLimiter};
 
 /// A limiter that a [`Rule`](crate::http::Rule) can ask about keys of type `K`. Only this crate's
@@ -91,16 +92,14 @@ pub enum FallbackKey {
 #[allow(missing_debug_implementations, reason = "an engine has none")]
 pub struct LocalKey<'a> {
     pub(in crate::http) engine: &'a Engine,
-    pub(in crate::http) hash: u64,
-    /// The limiter's.
-    pub(in crate::http) name: &'a str,
+    pub(in crate::http) key: Key,
 }
 
 impl<'a> LocalKey<'a> {
     #[inline(always)]
     pub(in crate::http) fn status(self, decision: Decision) -> LimitStatus<'a> {
-        let (name, tier) = (self.name.into(), self.engine.tier().map(Cow::from));
-        LimitStatus { name, tier, policy: shown_by(self.engine), decision }
+        let (name, tier) = (self.engine.name().into(), self.engine.tier(self.key).map(Cow::from));
+        LimitStatus { name, tier, policy: shown_by(self.engine, self.key), decision }
     }
 }
 
@@ -159,8 +158,8 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
     }
 
     fn prepare(&self, request_key: RequestKey<'_, K>, _: LimitQuery<'_>) -> PreparedLimit<'_> {
-        let (engine, hash) = self.locate(request_key);
-        PreparedLimit::Local(Limit::new(self.name(), Cow::Borrowed(engine), hash))
+        let (engine, key) = self.locate(request_key, Purpose::Store);
+        PreparedLimit::Local(Limit::new(engine, key))
     }
 
     #[inline(always)]
@@ -171,11 +170,11 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
         then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
         // Apart, a real key's hash is inlined.
-        let (engine, hash) = match request_key {
-            RequestKey::Key(key) => self.locate(*key),
-            RequestKey::Fallback(_) => self.locate(request_key),
+        let (engine, key) = match request_key {
+            RequestKey::Key(key) => self.locate(*key, Purpose::Store),
+            RequestKey::Fallback(_) => self.locate(request_key, Purpose::Store),
         };
-        then(LocalKey { engine, hash, name: self.name() })
+        then(LocalKey { engine, key })
     }
 
     #[cfg(feature = "metrics")]
@@ -203,9 +202,8 @@ where
     }
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        route(self, &request_key, query.tier, |engine, hash| {
-            PreparedLimit::Local(Limit::new(self.name(), Cow::Owned(engine.clone()), hash))
-        })
+        let (engine, key) = locate(self, &request_key, query.tier);
+        PreparedLimit::Local(Limit::new(engine, key))
     }
 
     #[inline]
@@ -215,8 +213,8 @@ where
         tier: Option<&str>,
         then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
-        let name = self.name();
-        route(self, request_key, tier, |engine, hash| then(LocalKey { engine, hash, name }))
+        let (engine, key) = locate(self, request_key, tier);
+        then(LocalKey { engine, key })
     }
 
     fn lists(&self, key: &K) -> bool {
@@ -244,8 +242,8 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
     }
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        let (hash, weight) = (self.gate.hash(request_key), query.fixed_cost.unwrap_or(query.cost));
-        PreparedLimit::InFlight(PermitRequest { gate: &self.gate, hash, weight })
+        let request = self.gate.request(request_key, query.fixed_cost.unwrap_or(query.cost), None);
+        PreparedLimit::InFlight(PermitRequest { gate: &self.gate, request })
     }
 
     #[cfg(feature = "metrics")]
@@ -260,14 +258,13 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
 }
 
 #[inline]
-pub(crate) fn route<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized, R>(
-    limiter: &TieredLimiter<K>,
+pub(crate) fn locate<'a, K: ToOwned + Hash + ?Sized>(
+    limiter: &'a TieredLimiter<K>,
     request_key: &RequestKey<'_, K>,
     tier: Option<&str>,
-    call: impl FnOnce(&Arc<Engine>, u64) -> R,
-) -> R {
+) -> (&'a Arc<Engine>, Key) {
     match request_key {
-        RequestKey::Key(key) => limiter.route_in(tier, key, call),
-        RequestKey::Fallback(_) => limiter.route_foreign(tier, request_key, call),
+        RequestKey::Key(key) => limiter.locate_in(tier, key, true, Purpose::Store),
+        RequestKey::Fallback(_) => limiter.locate_in(tier, request_key, false, Purpose::Store),
     }
 }

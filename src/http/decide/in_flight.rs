@@ -12,7 +12,7 @@ use crate::algorithm::Figures;
 use crate::http::Rule;
 use crate::http::response::body::Permits;
 use crate::http::response::status::LimitStatus;
-use crate::limiter::in_flight::Gate;
+use crate::limiter::in_flight::{Gate, SeatRequest};
 use crate::limiter::peek_all;
 use crate::{Decision, Limit, Outcome};
 
@@ -20,8 +20,7 @@ use crate::{Decision, Limit, Outcome};
 #[allow(missing_debug_implementations, reason = "a gate has none")]
 pub struct PermitRequest<'a> {
     pub(super) gate: &'a Gate,
-    pub(super) hash: u64,
-    pub(super) weight: u64,
+    pub(super) request: SeatRequest,
 }
 
 /// What one in-flight rule said.
@@ -48,13 +47,23 @@ impl InFlightCheck {
         cost: u64,
     ) -> (Self, Option<Decision>) {
         let rates = peek_all(limits, cost).decision();
-        let answers = wanted.iter().map(|&(position, PermitRequest { gate, hash, weight })| {
-            Answer { position, limit: gate.limit(), weight, decision: gate.peek(hash, weight) }
+        let answers = wanted.iter().map(|&(position, PermitRequest { gate, request })| {
+            let decision = gate.peek(request);
+            Answer { position, limit: decision.limit(), weight: request.seat.weight, decision }
         });
         let mut in_flight = Self { answers: answers.collect(), permits: None };
         // Only a request with a permit may start a block: the charge in its way may be that of one
         // which is still running, and about to be refunded.
-        let goes_on = rates.is_allowed() || limits.iter().any(Limit::must_record_refusal);
+        let may_block = |limit: &Limit<'_>| {
+            limit.engine.has_blocks()
+                && limit.decision().is_some_and(|it| it.outcome() == Outcome::Limited)
+        };
+        let (goes_on, mut rates) = (rates.is_allowed() || limits.iter().any(may_block), rates);
+        if !goes_on {
+            limits.iter_mut().for_each(Limit::follow_refusal);
+            rates =
+                crate::Verdict::among(limits, |limit| (limit.name(), limit.decision())).decision();
+        }
         if goes_on && in_flight.answers.iter().all(|it| it.decision.is_allowed()) {
             in_flight.permits = in_flight.enter(wanted);
         }
@@ -73,7 +82,7 @@ impl InFlightCheck {
 
     fn enter(&mut self, wanted: &[(usize, PermitRequest<'_>)]) -> Option<Permits> {
         let entered = wanted.iter().zip(&mut self.answers).map(|((_, claim), answer)| {
-            claim.gate.try_enter(claim.hash, claim.weight).map_err(|no| answer.decision = no).ok()
+            claim.gate.try_enter(claim.request).map_err(|no| answer.decision = no).ok()
         });
         entered.collect::<Option<_>>().map(Permits::new)
     }

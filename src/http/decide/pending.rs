@@ -74,13 +74,12 @@ impl PendingRequest {
     /// Time has passed, and a policy may have changed or the charge been given back.
     fn refresh_statuses(&mut self, local: &[LocalCharge], refusal: Option<Decision>) {
         let results = self.statuses.iter_mut().zip(&mut self.outcomes);
-        for (LocalCharge { engine, hash, cost }, (status, (_, outcome))) in
-            local.iter().zip(results)
+        for (LocalCharge { engine, key, cost }, (status, (_, outcome))) in local.iter().zip(results)
         {
-            let peek = |cost| engine.peek_n(*hash, cost);
+            let peek = |cost| engine.peek_n(*key, cost);
             let own_refusal = refusal.filter(|it| peek(*cost).outcome() == it.outcome());
             status.decision = own_refusal.unwrap_or_else(|| peek(0));
-            status.policy = shown_by(engine);
+            status.policy = shown_by(engine, *key);
             *outcome = status.decision.outcome();
         }
     }

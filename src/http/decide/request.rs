@@ -96,9 +96,7 @@ impl RuleSet {
     }
 
     /// The usual case: one in-process limit and no receipt. `None` if the limit has a queue.
-    ///
-    /// It calls none of the user's closures: an update of the tiers waits for whoever holds a key's
-    /// route, and they may make one. So [`conclude_one`](Self::conclude_one) makes the refusal.
+    /// [`conclude_one`](Self::conclude_one) makes any refusal.
     #[inline(always)]
     pub(in crate::http) fn decide_one(
         &self,
@@ -106,10 +104,10 @@ impl RuleSet {
         cost: u64,
         fields: &mut RateLimitHeaders,
     ) -> Option<Result<(), Box<LimitStatus<'static>>>> {
-        if local_key.engine.may_queue() {
+        if local_key.engine.may_queue(local_key.key) {
             return None;
         }
-        let decision = local_key.engine.check(local_key.hash, cost);
+        let decision = local_key.engine.check(local_key.key, cost);
         self.count_one(0, RefusalCause::Limit(decision.outcome()));
         if !decision.is_allowed() {
             return Some(Err(Box::new(local_key.status(decision).into_owned())));

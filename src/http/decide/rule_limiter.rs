@@ -68,10 +68,8 @@ impl RuleLimiter for DirectLimiter {
         cost: u64,
         fields: &mut RateLimitHeaders,
     ) -> Disposition {
-        let decided = self.route(|engine, hash| {
-            let local_key = LocalKey { engine, hash, name: self.name() };
-            set.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields)
-        });
+        let local_key = LocalKey { engine: &self.engine, key: crate::engine::Key::own(0) };
+        let decided = set.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields);
         match decided {
             Some(decided) => set.conclude_one(request, decided, fields),
             None => set.decide_all(
@@ -85,7 +83,7 @@ impl RuleLimiter for DirectLimiter {
 
     #[cfg(feature = "metrics")]
     fn metrics_label(&self) -> Cow<'_, str> {
-        self.route(|engine, _| crate::metrics::label(self.name(), engine))
+        crate::metrics::label(self.name(), &self.engine)
     }
 }
 

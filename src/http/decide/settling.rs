@@ -6,7 +6,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::admission::{Admission, RequestReceipt};
 use crate::algorithm::Figures;
-use crate::engine::Engine;
+use crate::engine::{Engine, Key};
 use crate::http::Dialect;
 use crate::http::response::headers::RateLimitHeaders;
 use crate::http::response::refusal::{GRPC_STATUS, grpc_content_type};
@@ -53,7 +53,7 @@ fn is_error(status: StatusCode, headers: &HeaderMap) -> bool {
 /// A charge to an in-process limit, known for longer than its receipt.
 pub(in crate::http) struct LocalCharge {
     pub engine: Arc<Engine>,
-    pub hash: u64,
+    pub key: Key,
     pub cost: u64,
 }
 
@@ -61,7 +61,7 @@ impl LocalCharge {
     pub(super) fn all_of(receipt: &RequestReceipt) -> impl Iterator<Item = Self> {
         receipt.local.iter().flat_map(Receipt::charges).map(|charge| Self {
             engine: charge.engine.clone(),
-            hash: charge.record.hash,
+            key: charge.record.key,
             cost: charge.record.cost,
         })
     }
@@ -96,8 +96,8 @@ impl Settling {
             }
         }
         for (charge, status) in self.local.iter().zip(&mut self.statuses) {
-            status.decision = charge.engine.peek_n(charge.hash, 0);
-            status.policy = shown_by(&charge.engine);
+            status.decision = charge.engine.peek_n(charge.key, 0);
+            status.policy = shown_by(&charge.engine, charge.key);
         }
         fields.fill(self.dialect, &self.statuses);
     }
@@ -126,9 +126,9 @@ impl Settling {
                 *decision = decision.during_block(Outcome::Allowed, length);
             }
         }
-        for LocalCharge { engine, hash, cost } in &self.local {
+        for LocalCharge { engine, key, cost } in &self.local {
             if engine.has_blocks() {
-                let _ = engine.block_if_limited(*hash, engine.peek_n(*hash, *cost), None);
+                let _ = engine.block_if_limited(*key, engine.peek_n(*key, *cost), None);
             }
         }
     }

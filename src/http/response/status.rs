@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Key};
 use crate::{Algorithm, Clock, Decision, Limit, Policy};
 
 /// What one limit said: one member of the `RateLimit` fields.
@@ -20,7 +20,7 @@ impl<'a> LimitStatus<'a> {
     #[inline]
     pub(in crate::http) fn new(name: &'a str, limit: &'a Limit<'_>, decision: Decision) -> Self {
         let (name, tier) = (name.into(), limit.tier().map(Cow::from));
-        Self { name, tier, policy: shown_by(limit.engine()), decision }
+        Self { name, tier, policy: shown_by(limit.engine, limit.key), decision }
     }
 
     /// An in-flight limit is a count without a period, which no real policy is.
@@ -59,8 +59,8 @@ pub(crate) fn shown(policy: Policy, clock: &Clock) -> Policy {
 }
 
 #[inline(always)]
-pub(in crate::http) fn shown_by(engine: &Engine) -> Policy {
-    shown(engine.policy(), engine.clock())
+pub(in crate::http) fn shown_by(engine: &Engine, key: Key) -> Policy {
+    shown(engine.policy(key), engine.clock())
 }
 
 #[cfg(feature = "calendar")]

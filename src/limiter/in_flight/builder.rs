@@ -8,7 +8,7 @@ use super::InFlight;
 use super::gate::{Gate, GateSettings};
 use crate::clock::Clock;
 use crate::error::Error;
-use crate::store::{Scope, StoreSettings};
+use crate::store::at_least_one;
 
 const DEFAULT_MAX_WAITERS: usize = 10_000;
 
@@ -24,17 +24,17 @@ impl<K: ?Sized> InFlightBuilder<K> {
     pub(super) fn new(limit: u64) -> Self {
         let settings = GateSettings {
             name: "default".into(),
-            max_keys: StoreSettings::DEFAULT_MAX_KEYS,
+            max_keys: None,
             max_waiters: DEFAULT_MAX_WAITERS,
             clock: Clock::default(),
         };
         Self { limit, settings, keys: PhantomData }
     }
 
-    /// How many keys may have calls in flight at one time; 100,000 by default. The table takes about
-    /// 34 bytes for each when it is built, and never grows.
+    /// Takes all the memory for this many keys with calls in flight at once, at 34 bytes each. By
+    /// default the table grows, as a [`Limiter`](crate::Limiter)'s does.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
-        self.settings.max_keys = max_keys;
+        self.settings.max_keys = Some(max_keys);
         self
     }
 
@@ -59,7 +59,7 @@ impl<K: ?Sized> InFlightBuilder<K> {
 
     /// Allocates the table. Fails if `max_keys` is zero or the memory is not there.
     pub fn build(self) -> Result<InFlight<K>, Error> {
-        StoreSettings::new(Scope::Keys(self.settings.max_keys)).validate()?;
+        at_least_one("max_keys", self.settings.max_keys)?;
         Ok(InFlight { gate: Arc::new(Gate::new(self.limit, self.settings)?), keys: PhantomData })
     }
 }

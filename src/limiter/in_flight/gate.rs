@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use super::seats::{Seat, Seats};
+use super::seats::{Seat, SeatRequest, Seats};
 use crate::clock::Clock;
 use crate::decision::Decision;
 use crate::engine::Stats;
 use crate::error::Error;
+use crate::store::table::{KEY_MASK, Size};
 use crate::sync::{key_hasher, thread_number};
 
 /// Enough that running threads seldom count on one cache line.
-const MOST_HANDLES: usize = 64;
+const MOST_HANDLES: usize = 16;
 
 /// Keeps the seats alive for a permit. Each thread clones its own, so that threads with different
 /// keys share no reference count.
@@ -35,7 +36,7 @@ fn take_spare() -> Option<Handle> {
 #[derive(Clone, Debug)]
 pub(super) struct GateSettings {
     pub name: Box<str>,
-    pub max_keys: usize,
+    pub max_keys: Option<usize>,
     pub max_waiters: usize,
     pub clock: Clock,
 }
@@ -57,30 +58,30 @@ impl Drop for Gate {
 
 impl Gate {
     pub(super) fn new(limit: u64, settings: GateSettings) -> Result<Self, Error> {
-        let seats = Arc::new(Seats::new(limit, settings.max_keys)?);
-        let handles = settings.max_keys.min(MOST_HANDLES).next_power_of_two();
+        let seats = Arc::new(Seats::new(limit, Size::new(settings.max_keys))?);
+        let handles = (seats.size.capacity() / 256).clamp(1, MOST_HANDLES).next_power_of_two();
         let handles = (0..handles).map(|_| Arc::new(CachePadded::new(seats.clone()))).collect();
         Ok(Self { seats, handles, hasher: key_hasher(), settings })
     }
 
     #[inline(always)]
-    pub(crate) fn hash(&self, key: impl Hash) -> u64 {
-        self.hasher.hash_one(key)
+    pub(crate) fn request(&self, key: impl Hash, weight: u64, limit: Option<u64>) -> SeatRequest {
+        SeatRequest { seat: Seat { hash: self.hasher.hash_one(key) & KEY_MASK, weight }, limit }
     }
 
     #[inline(always)]
-    pub(crate) fn try_enter(&self, hash: u64, weight: u64) -> Result<Permit, Decision> {
-        if weight == 0 {
+    pub(crate) fn try_enter(&self, request: SeatRequest) -> Result<Permit, Decision> {
+        if request.seat.weight == 0 {
             return Ok(Permit(None));
         }
-        self.seats.enter(hash, weight).map(|seat| self.permit(seat))
+        self.seats.enter(request).map(|seat| self.permit(seat))
     }
 
     /// What entering would say if the table has room, with the figures from before it.
     #[cfg(feature = "tower")]
-    pub(crate) fn peek(&self, hash: u64, weight: u64) -> Decision {
+    pub(crate) fn peek(&self, request: SeatRequest) -> Decision {
         use super::seats::{entered, refusal};
-        let limit = self.limit();
+        let (Seat { hash, weight }, limit) = (request.seat, self.seats.limit_of(&request));
         let word = self.seats.word(hash);
         let refusal = refusal(word, weight, limit);
         let fits = weight == 0 || entered(word, weight, limit).is_some();
@@ -107,7 +108,7 @@ impl Gate {
         let handle = size_of::<Handle>() + 2 * size_of::<CachePadded<Arc<Seats>>>();
         let stats = self.seats.stats();
         let bytes = stats.bytes + size_of::<Self>() + self.handles.len() * handle;
-        Stats { capacity: self.settings.max_keys, bytes, ..stats }
+        Stats { bytes, ..stats }
     }
 }
 

@@ -13,12 +13,15 @@ use std::sync::Arc;
 
 use crate::decision::Decision;
 use crate::engine::Stats;
+use crate::limiter::Under;
 pub use builder::InFlightBuilder;
 pub(crate) use gate::Gate;
 pub use gate::Permit;
+#[cfg(feature = "tower")]
+pub(crate) use seats::SeatRequest;
 pub use wait::PermitWait;
 
-/// A limit on how many calls each key has under way, in fixed memory. Clones are cheap and share
+/// A limit on how many calls each key has under way. Clones are cheap and share
 /// their state.
 ///
 /// ```
@@ -51,11 +54,11 @@ pub struct InFlight<K: ?Sized> {
 }
 
 impl<K: ?Sized> InFlight<K> {
-    /// At most `limit` calls at a time for each of 100,000 keys.
+    /// At most `limit` calls at a time for each key.
     ///
     /// # Panics
     ///
-    /// If its 3.4 MB cannot be allocated. [`builder`](Self::builder) returns an error instead.
+    /// If memory has run out. [`builder`](Self::builder) returns an error instead.
     pub fn new(limit: u64) -> Self {
         Self::builder(limit).build().unwrap_or_else(|error| panic!("{error}"))
     }
@@ -75,6 +78,13 @@ impl<K: ?Sized> InFlight<K> {
     /// are refused.
     pub fn set_limit(&self, limit: u64) {
         self.gate.seats.set_limit(limit);
+    }
+
+    /// The same calls under a limit that the caller has at hand, say from the key's plan. A key has
+    /// one count, whatever the limits of its calls.
+    #[inline]
+    pub fn under(&self, limit: u64) -> Under<'_, Self, u64> {
+        Under { limiter: self, limit }
     }
 
     /// The name that it was built with.
@@ -99,7 +109,7 @@ impl<K: Hash + ?Sized> InFlight<K> {
     /// Takes `weight` of the key's seats, all or none. A weight of 0 always passes.
     #[inline]
     pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
-        self.gate.try_enter(self.gate.hash(key), weight)
+        self.gate.try_enter(self.gate.request(key, weight, None))
     }
 
     /// Waits for `weight` of the key's seats.
@@ -114,12 +124,38 @@ impl<K: Hash + ?Sized> InFlight<K> {
     /// # Ok::<(), dripgate::Decision>(())
     /// ```
     pub fn wait(&self, key: &K, weight: u64) -> PermitWait {
-        PermitWait::new(self.gate.clone(), self.gate.hash(key), weight)
+        PermitWait::new(self.gate.clone(), self.gate.request(key, weight, None))
     }
 
     /// The weight that the key has in flight.
     pub fn in_flight(&self, key: &K) -> u64 {
-        self.gate.seats.in_flight(self.gate.hash(key))
+        self.gate.seats.in_flight(self.gate.request(key, 0, None).seat.hash)
+    }
+}
+
+impl<K: Hash + ?Sized> Under<'_, InFlight<K>, u64> {
+    /// See [`InFlight::try_enter`].
+    #[inline]
+    pub fn try_enter(&self, key: &K) -> Result<Permit, Decision> {
+        self.try_enter_n(key, 1)
+    }
+
+    /// See [`InFlight::try_enter_n`].
+    #[inline]
+    pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
+        let gate = &self.limiter.gate;
+        gate.try_enter(gate.request(key, weight, Some(self.limit)))
+    }
+
+    /// See [`InFlight::wait`].
+    pub fn wait(&self, key: &K, weight: u64) -> PermitWait {
+        let gate = &self.limiter.gate;
+        PermitWait::new(gate.clone(), gate.request(key, weight, Some(self.limit)))
+    }
+
+    /// See [`InFlight::in_flight`].
+    pub fn in_flight(&self, key: &K) -> u64 {
+        self.limiter.in_flight(key)
     }
 }
 

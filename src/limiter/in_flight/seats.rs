@@ -1,16 +1,18 @@
 //! How much each key has in flight: one word of the table, changed by CAS.
 //!
 //! - **F1.** A word is the weight of its key's permits, plus `WAITING` while the key has a queue.
-//!   Only a zero word's slot is reused, so a permit or a queue always finds its slot.
+//!   Only a zero word's slot is reused, so a permit or a queue always finds its word.
 //! - **F2.** `WAITING` changes only under the queue's lock. While it is set only waiters enter, and
 //!   whoever leaves serves the queue.
+
+use once_cell::race::OnceBox;
 
 use super::queue::Queues;
 use crate::algorithm::{Figures, Outcome};
 use crate::decision::Decision;
 use crate::engine::Stats;
 use crate::error::Error;
-use crate::store::table::{SlotId, Table, Updated};
+use crate::store::table::{Size, Table, Totals, Updated};
 use crate::sync::{AtomicU64, Ordering};
 
 pub(super) const WAITING: u64 = 1 << 62;
@@ -18,17 +20,25 @@ pub(super) const WAITING: u64 = 1 << 62;
 const MOST: u64 = WAITING - 1;
 
 pub(super) struct Seats {
-    pub table: Table,
+    table: Table,
     limit: AtomicU64,
-    pub queues: Queues,
+    pub size: Size,
+    /// Allocated for the first waiter.
+    pub queues: OnceBox<Queues>,
 }
 
 /// What a permit holds.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(crate) struct Seat {
     pub hash: u64,
-    pub slot: SlotId,
     pub weight: u64,
+}
+
+/// A seat that is asked for, under the limiter's own limit unless the call has another.
+#[derive(Clone, Copy)]
+pub(crate) struct SeatRequest {
+    pub seat: Seat,
+    pub limit: Option<u64>,
 }
 
 /// The word with `weight` more in it, if that is within `limit` and nobody is waiting.
@@ -50,15 +60,29 @@ pub(super) fn refusal(word: u64, weight: u64, limit: u64) -> Decision {
 }
 
 impl Seats {
-    pub(super) fn new(limit: u64, max_keys: usize) -> Result<Self, Error> {
-        let table = Table::new(max_keys)?;
-        Ok(Self { table, limit: AtomicU64::new(limit), queues: Queues::new(max_keys) })
+    pub(super) fn new(limit: u64, size: Size) -> Result<Self, Error> {
+        let seats = Self {
+            table: Table::new(size)?,
+            limit: AtomicU64::new(limit),
+            size,
+            queues: OnceBox::new(),
+        };
+        if cfg!(dripgate_loom) {
+            // loom does not see a `OnceBox`, so it would take the queues for a data race later.
+            seats.queues();
+        }
+        Ok(seats)
     }
 
     #[inline(always)]
     pub(super) fn limit(&self) -> u64 {
         // Acquire: a word that is loaded next is no older than this limit.
         self.limit.load(Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    pub(super) fn limit_of(&self, request: &SeatRequest) -> u64 {
+        request.limit.unwrap_or_else(|| self.limit())
     }
 
     pub(super) fn set_limit(&self, limit: u64) {
@@ -69,20 +93,21 @@ impl Seats {
 
     /// Replaces the key's word by what `next` makes of it.
     #[inline(always)]
-    pub(super) fn update(&self, hash: u64, next: impl Fn(u64) -> Option<u64> + Copy) -> Updated {
-        self.table.update(hash, |word| word == 0, next)
+    pub(super) fn update(&self, hash: u64, next: impl Fn(u64) -> Option<u64>) -> Updated {
+        self.table.update_number(hash, |word| word == 0, next)
     }
 
     #[inline(always)]
-    pub(super) fn enter(&self, hash: u64, weight: u64) -> Result<Seat, Decision> {
+    pub(super) fn enter(&self, request: SeatRequest) -> Result<Seat, Decision> {
+        let Seat { hash, weight } = request.seat;
         loop {
-            let limit = self.limit();
+            let limit = self.limit_of(&request);
             // An admission needs a limit that is no older than its word.
-            match self.update(hash, |word| entered(word, weight, self.limit())) {
-                Updated::Stored(_, slot) => return Ok(Seat { hash, slot, weight }),
+            match self.update(hash, |word| entered(word, weight, self.limit_of(&request))) {
+                Updated::Stored(_) => return Ok(request.seat),
                 // A refusal has no CAS to confirm its word, so the limit must be the same around it.
                 Updated::Kept(word) if entered(word, weight, limit).is_none() => {
-                    if self.limit() == limit {
+                    if self.limit_of(&request) == limit {
                         return Err(refusal(word, weight, limit));
                     }
                 }
@@ -93,15 +118,14 @@ impl Seats {
     }
 
     #[inline]
-    pub(super) fn leave(&self, Seat { hash, slot, weight }: Seat) {
-        let left = self.table.update_in(slot, |word| word.checked_sub(weight));
-        if left.is_some_and(|word| word >= WAITING) {
-            self.serve_key(hash, slot);
+    pub(super) fn leave(&self, Seat { hash, weight }: Seat) {
+        if let Updated::Stored(WAITING..) = self.update(hash, |word| word.checked_sub(weight)) {
+            self.serve_key(hash);
         }
     }
 
     pub(super) fn word(&self, hash: u64) -> u64 {
-        self.table.find(hash).map_or(0, |word| word.payload())
+        self.table.number(hash).unwrap_or(0)
     }
 
     pub(super) fn in_flight(&self, hash: u64) -> u64 {
@@ -110,11 +134,16 @@ impl Seats {
 
     pub(super) fn stats(&self) -> Stats {
         let mut stats = Stats {
-            bytes: size_of::<Self>() + self.table.bytes() + self.queues.bytes(),
-            keys_in_debt: self.table.payloads().filter(|word| *word > 0).count(),
+            capacity: self.size.capacity(),
+            bytes: size_of::<Self>()
+                + self.table.bytes()
+                + self.queues.get().map_or(0, Queues::bytes),
+            keys_in_debt: self.table.entries().filter(|(_, entry)| entry.word > 0).count(),
             ..Stats::default()
         };
-        stats.count(self.table.counters());
+        let mut totals = Totals::default();
+        self.table.add_counts_to(&mut totals);
+        stats.add_counts(totals);
         stats
     }
 }

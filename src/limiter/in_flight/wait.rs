@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::queue::{Joined, Place};
+use super::queue::{Joined, Queued};
+use super::seats::SeatRequest;
 use super::{Gate, Permit};
 use crate::algorithm::Outcome;
 use crate::clock::nanos;
@@ -42,17 +43,16 @@ pub struct PermitWait {
 }
 
 enum Stage {
-    /// A key's hash and a weight.
-    New(u64, u64),
-    Queued(Place),
+    New(SeatRequest),
+    Queued(Queued),
     Finished,
 }
 
 impl PermitWait {
-    pub(crate) fn new(gate: Arc<Gate>, hash: u64, weight: u64) -> Self {
+    pub(crate) fn new(gate: Arc<Gate>, request: SeatRequest) -> Self {
         Self {
             gate,
-            stage: Stage::New(hash, weight),
+            stage: Stage::New(request),
             patience: None,
             deadline: None,
             #[cfg(any(feature = "tokio", feature = "any-runtime"))]
@@ -81,37 +81,37 @@ impl PermitWait {
     fn advance(&mut self, waker: &Waker) -> Progress<Result<Permit, Decision>> {
         let gate = &*self.gate;
         let (seats, clock) = (&gate.seats, &gate.settings.clock);
-        let place = match std::mem::replace(&mut self.stage, Stage::Finished) {
-            Stage::New(hash, weight) => {
+        let queued = match std::mem::replace(&mut self.stage, Stage::Finished) {
+            Stage::New(request) => {
                 let max_waiters = gate.settings.max_waiters;
                 let may_queue = max_waiters > 0 && self.patience != Some(Duration::ZERO);
-                match gate.try_enter(hash, weight) {
+                match gate.try_enter(request) {
                     Err(refusal) if may_queue && refusal.outcome() == Outcome::Limited => {}
                     result => return Progress::Done(result),
                 }
-                match seats.join((hash, weight), max_waiters, waker) {
-                    Ok(Joined::Queued(place)) => place,
+                match seats.join(request, max_waiters, waker) {
+                    Ok(Joined::Queued(queued)) => queued,
                     Ok(Joined::Seated(seat)) => return Progress::Done(Ok(gate.permit(seat))),
                     Err(refusal) => return Progress::Done(Err(refusal)),
                 }
             }
-            Stage::Queued(place) => match seats.poll(place, waker) {
+            Stage::Queued(queued) => match seats.poll(queued, waker) {
                 Some(result) => return Progress::Done(result.map(|seat| gate.permit(seat))),
-                None => place,
+                None => queued,
             },
             Stage::Finished => panic!("a finished `PermitWait` was polled again"),
         };
-        self.stage = Stage::Queued(place);
+        self.stage = Stage::Queued(queued);
         let deadline = self.patience.map_or(u64::MAX, |patience| {
             *self.deadline.get_or_insert_with(|| clock.now() + nanos(patience))
         });
         if (self.patience.is_none() || clock.now() < deadline)
-            && let Some(sleep) = clock.sleep_until(deadline, place.ticket, waker)
+            && let Some(sleep) = clock.sleep_until(deadline, queued.ticket, waker)
         {
             return Progress::Sleep(sleep);
         }
         self.stage = Stage::Finished;
-        Progress::Done(seats.give_up(place).map(|seat| gate.permit(seat)))
+        Progress::Done(seats.give_up(queued).map(|seat| gate.permit(seat)))
     }
 }
 
@@ -132,8 +132,8 @@ impl Future for PermitWait {
 
 impl Drop for PermitWait {
     fn drop(&mut self) {
-        if let Stage::Queued(place) = self.stage
-            && let Ok(seat) = self.gate.seats.give_up(place)
+        if let Stage::Queued(queued) = self.stage
+            && let Ok(seat) = self.gate.seats.give_up(queued)
         {
             self.gate.seats.leave(seat);
         }

@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::Hash;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::engine::Settings;
 use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
 use crate::store::table::WhenFull;
-use crate::store::{Scope, StoreSettings};
 
 /// One tier's policy and table. A bare [`Policy`] converts into one with the defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tier {
     pub(super) policy: Policy,
-    pub(super) max_keys: usize,
+    pub(crate) max_keys: Option<usize>,
     pub(super) max_log_entries: Option<usize>,
     pub(super) when_full: WhenFull,
     pub(crate) block_when_limited: Option<Duration>,
@@ -27,19 +26,14 @@ impl Tier {
     /// A tier with the defaults of [`Limiter::new`](crate::Limiter::new).
     pub fn new(policy: Policy) -> Self {
         let when_full = WhenFull::default();
-        Self {
-            policy,
-            max_keys: StoreSettings::DEFAULT_MAX_KEYS,
-            max_log_entries: None,
-            when_full,
-            block_when_limited: None,
-        }
+        Self { policy, max_keys: None, max_log_entries: None, when_full, block_when_limited: None }
     }
 
-    /// See [`Builder::max_keys`](crate::Builder::max_keys).
+    /// See [`Builder::max_keys`](crate::Builder::max_keys). Keys that are listed have room of their
+    /// own, and do not count toward it.
     #[must_use]
     pub fn max_keys(self, max_keys: usize) -> Self {
-        Self { max_keys, ..self }
+        Self { max_keys: Some(max_keys), ..self }
     }
 
     /// See [`Builder::max_log_entries`](crate::Builder::max_log_entries).
@@ -65,12 +59,6 @@ impl Tier {
     pub fn policy(&self) -> Policy {
         self.policy
     }
-
-    pub(super) fn settings(&self, name: &str) -> Settings {
-        let Self { max_keys, max_log_entries, when_full, .. } = *self;
-        let store = StoreSettings { scope: Scope::Keys(max_keys), max_log_entries, when_full };
-        Settings { name: name.into(), is_tier: true, store }
-    }
 }
 
 impl From<Policy> for Tier {
@@ -81,7 +69,7 @@ impl From<Policy> for Tier {
 
 /// What a listed key gets.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Assignment {
+pub(crate) enum Assignment {
     Tier(String),
     Own(Policy),
 }
@@ -93,11 +81,10 @@ pub(super) enum Assignment {
 ///
 /// ```toml
 /// default = "free"
-/// keep_usage = true    # what a key has used follows it to another tier
 ///
 /// [tiers]
 /// free = { policy = "60/min", block_when_limited = "5min" }
-/// paid = { policy = "100/s burst 500", max_keys = 10000, when_full = "refuse" }
+/// paid = { policy = "100/s burst 500", max_keys = 10000 }
 ///
 /// [keys]
 /// alice = "paid"       # a tier's name
@@ -109,7 +96,10 @@ pub(super) enum Assignment {
 pub struct Tiers<K> {
     pub(super) default: String,
     pub(crate) tiers: BTreeMap<String, Tier>,
-    pub(super) keys: HashMap<K, Assignment, ahash::RandomState>,
+    /// Shared with the limiter that these tiers are from, so that an edit copies no key.
+    pub(crate) listed: Arc<HashMap<K, Assignment, ahash::RandomState>>,
+    /// What differs from `listed`. `None` is a key that is no longer listed.
+    pub(super) edits: HashMap<K, Option<Assignment>, ahash::RandomState>,
     pub(crate) keep_usage: bool,
 }
 
@@ -118,7 +108,7 @@ impl<K: Hash + Eq> Tiers<K> {
     pub fn new(default_name: impl Into<String>, tier: impl Into<Tier>) -> Self {
         let default = default_name.into();
         let tiers = BTreeMap::from([(default.clone(), tier.into())]);
-        Self { default, tiers, keys: HashMap::default(), keep_usage: false }
+        Self { default, tiers, ..Self::none() }
     }
 
     /// Adds a tier, or replaces the one of that name.
@@ -147,25 +137,61 @@ impl<K: Hash + Eq> Tiers<K> {
 
     /// Puts a key in a tier.
     pub fn assign(&mut self, key: impl Into<K>, tier: impl Into<String>) -> &mut Self {
-        self.keys.insert(key.into(), Assignment::Tier(tier.into()));
+        self.edits.insert(key.into(), Some(Assignment::Tier(tier.into())));
         self
     }
 
-    /// Gives a key a policy of its own, which may be `unlimited` or `blocked`. It takes about 200 bytes
-    /// and no table.
+    /// Gives a key a policy of its own, which may be `unlimited` or `blocked`.
     pub fn assign_policy(&mut self, key: impl Into<K>, policy: Policy) -> &mut Self {
-        self.keys.insert(key.into(), Assignment::Own(policy));
+        self.edits.insert(key.into(), Some(Assignment::Own(policy)));
         self
     }
 
     /// Returns a key to the default tier.
     pub fn unassign(&mut self, key: impl Into<K>) -> &mut Self {
-        self.keys.remove(&key.into());
+        self.edits.insert(key.into(), None);
+        self
+    }
+
+    /// Whether what a key has used follows it to another tier, which is the default. If not, each
+    /// tier has its own counts.
+    pub fn set_keep_usage(&mut self, keep_usage: bool) -> &mut Self {
+        self.keep_usage = keep_usage;
         self
     }
 }
 
+impl<K: Hash + Eq + Clone> Tiers<K> {
+    /// Takes out the keys, as what differs from those of `old`.
+    pub(super) fn take_edits_since(&mut self, old: &Self) -> Vec<(K, Option<Assignment>)> {
+        let (listed, mut edits) =
+            (std::mem::take(&mut self.listed), std::mem::take(&mut self.edits));
+        if !Arc::ptr_eq(&listed, &old.listed) {
+            for key in listed.keys().chain(old.listed.keys()) {
+                if listed.get(key) != old.listed.get(key) && !edits.contains_key(key) {
+                    edits.insert(key.clone(), listed.get(key).cloned());
+                }
+            }
+        }
+        edits.into_iter().filter(|(key, new)| old.listed.get(key) != new.as_ref()).collect()
+    }
+
+    pub(super) fn apply(&mut self, edits: impl IntoIterator<Item = (K, Option<Assignment>)>) {
+        for (key, assignment) in edits {
+            match assignment {
+                Some(assignment) => Arc::make_mut(&mut self.listed).insert(key, assignment),
+                None => Arc::make_mut(&mut self.listed).remove(&key),
+            };
+        }
+    }
+}
+
 impl<K> Tiers<K> {
+    pub(super) fn none() -> Self {
+        let (default, tiers, listed, edits) = Default::default();
+        Self { default, tiers, listed, edits, keep_usage: true }
+    }
+
     /// The name of the default tier.
     pub fn default_tier(&self) -> &str {
         &self.default
@@ -185,7 +211,10 @@ impl<K> Tiers<K> {
         K: Clone,
     {
         let mut mapped = self.clone();
-        let own = mapped.keys.values_mut().filter_map(|assignment| match assignment {
+        let assignments = Arc::make_mut(&mut mapped.listed)
+            .values_mut()
+            .chain(mapped.edits.values_mut().flatten());
+        let own = assignments.filter_map(|assignment| match assignment {
             Assignment::Own(policy) => Some(policy),
             Assignment::Tier(_) => None,
         });
@@ -195,16 +224,21 @@ impl<K> Tiers<K> {
         Ok(mapped)
     }
 
-    /// Fails on a name that is no tier's. It does not quote the key, which may be a secret.
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        let assigned = self.keys.values().filter_map(|assignment| match assignment {
-            Assignment::Tier(name) => Some((name, "a key's")),
-            Assignment::Own(_) => None,
-        });
-        let mut named = [(&self.default, "the default")].into_iter().chain(assigned);
-        let Some((name, whose)) = named.find(|(name, _)| !self.tiers.contains_key(*name)) else {
+    /// Fails if the default, or one of the names that keys are `assigned`, is no tier's. It quotes no
+    /// key, which may be a secret.
+    pub(super) fn must_define<'a>(
+        &'a self,
+        assigned: impl Iterator<Item = &'a String>,
+    ) -> Result<(), Error> {
+        let mut named =
+            [(&self.default, "the default")].into_iter().chain(assigned.map(|it| (it, "a key's")));
+        named.try_for_each(|(name, whose)| self.must_have(name, whose))
+    }
+
+    pub(crate) fn must_have(&self, name: &str, whose: &str) -> Result<(), Error> {
+        if self.tiers.contains_key(name) {
             return Ok(());
-        };
+        }
         let known: Vec<_> = self.tiers.keys().collect();
         let message = format!("{whose} tier {name:?} is not defined; the tiers are {known:?}");
         Err(Error::new(ErrorKind::InvalidConfig, message))
@@ -217,7 +251,7 @@ impl<K> fmt::Debug for Tiers<K> {
         f.debug_struct("Tiers")
             .field("default", &self.default)
             .field("tiers", &self.tiers)
-            .field("listed_keys", &self.keys.len())
+            .field("listed_keys", &(self.listed.len() + self.edits.values().flatten().count()))
             .field("keep_usage", &self.keep_usage)
             .finish()
     }

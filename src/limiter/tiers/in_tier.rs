@@ -6,10 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::TieredLimiter;
-use crate::engine::Engine;
-use crate::limiter::operations::{lasting_operations, operations};
-use crate::limiter::{Limit, Route};
-use crate::store::Lookup;
+use crate::engine::{Engine, Key};
+use crate::limiter::hasher::Purpose;
+use crate::limiter::operations::operations;
 
 /// A [`TieredLimiter`] with the tier chosen by the caller, from [`TieredLimiter::in_tier`].
 pub struct InTier<'a, 't, K: ToOwned + ?Sized> {
@@ -17,35 +16,17 @@ pub struct InTier<'a, 't, K: ToOwned + ?Sized> {
     pub(super) tier: &'t str,
 }
 
-impl<'a, K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> InTier<'a, '_, K> {
-    const LOOKUP: Lookup = Lookup::Either;
-
-    operations!(key: &K);
-
-    /// This key's limit, to check together with others in [`check_all`](crate::check_all).
-    pub fn limit(&self, key: &K) -> Limit<'a> {
-        self.limiter.limit_in(Some(self.tier), key)
-    }
+impl<'a, K: ToOwned + Hash + ?Sized> InTier<'a, '_, K> {
+    operations!('a, key: &K);
 
     /// See [`TieredLimiter::now`].
     pub fn now(&self, key: &K) -> Duration {
-        self.route(key, |engine, _| Duration::from_nanos(engine.clock().now()))
+        self.limiter.now(key)
     }
 
-    #[inline]
-    fn route<R>(&self, key: &K, call: impl FnOnce(&Arc<Engine>, u64) -> R) -> R {
-        self.limiter.route_in(Some(self.tier), key, call)
-    }
-}
-
-impl<K> InTier<'_, '_, K>
-where
-    K: ToOwned<Owned: Hash + Eq + Clone + Send + Sync> + Hash + Eq + ?Sized + 'static,
-{
-    lasting_operations!(key: &K);
-
-    fn route_to(&self, key: &K) -> Route {
-        self.limiter.route_to_in(Some(self.tier), key)
+    #[inline(always)]
+    fn locate(&self, key: &K, purpose: Purpose) -> (&'a Arc<Engine>, Key) {
+        self.limiter.locate_in(Some(self.tier), key, true, purpose)
     }
 }
 

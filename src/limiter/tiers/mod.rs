@@ -4,13 +4,10 @@ mod builder;
 mod config;
 mod in_tier;
 mod limiter;
-pub(crate) mod moves;
-pub(crate) mod routes;
 #[cfg(feature = "serde")]
 mod serde;
 mod staged;
 pub(crate) mod state;
-mod update;
 
 pub use builder::TieredBuilder;
 pub use config::{Tier, Tiers};

@@ -50,7 +50,6 @@ impl<'de> de::Visitor<'de> for TextOrTable {
     fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<Tier, M::Error> {
         let TierTable { policy, max_keys, max_log_entries, when_full, block_when_limited } =
             TierTable::deserialize(MapAccessDeserializer::new(map))?;
-        let max_keys = max_keys.unwrap_or(Tier::new(policy).max_keys);
         let block_when_limited = block_when_limited.map(|Length(length)| length);
         Ok(Tier { policy, max_keys, max_log_entries, when_full, block_when_limited })
     }
@@ -66,8 +65,7 @@ impl<'de> Deserialize<'de> for Tier {
 #[serde(deny_unknown_fields, bound = "K: Deserialize<'de> + Hash + Eq")]
 struct File<K> {
     default: String,
-    #[serde(default)]
-    keep_usage: bool,
+    keep_usage: Option<bool>,
     tiers: BTreeMap<String, Tier>,
     #[serde(default = "HashMap::new")]
     keys: HashMap<K, String>,
@@ -87,10 +85,11 @@ impl<'de, K: Deserialize<'de> + Hash + Eq> Deserialize<'de> for Tiers<K> {
                 ))
             })
         };
-        let keys = keys.into_iter().map(|(key, text)| Ok((key, assignment(text)?)));
-        let keys = keys.collect::<Result<_, D::Error>>()?;
-        let tiers = Self { default, tiers, keys, keep_usage };
-        tiers.validate().map_err(de::Error::custom)?;
+        let keys = keys.into_iter().map(|(key, text)| Ok((key, Some(assignment(text)?))));
+        let (edits, keep_usage) =
+            (keys.collect::<Result<_, D::Error>>()?, keep_usage != Some(false));
+        let tiers = Self { default, tiers, edits, keep_usage, ..Self::none() };
+        tiers.must_define(std::iter::empty()).map_err(de::Error::custom)?;
         Ok(tiers)
     }
 }

@@ -1,144 +1,195 @@
 //! What the clones of a tiered limiter share, and how new tiers are put in force.
 
+use std::collections::BTreeMap;
 use std::hash::Hash;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
-
-use arc_swap::ArcSwap;
-use crossbeam_utils::Backoff;
 
 use super::Tiers;
-use super::moves::Rerouting;
-use super::routes::{IfIncompatible, Routes};
-use super::update::Update;
-use crate::engine::{Engine, Environment, Trails};
-use crate::error::Error;
-use crate::limiter::hasher::KeyHasher;
+use super::config::Assignment;
+use crate::clock::nanos;
+use crate::engine::{Choice, Engine, Key, Listing, TierChange, TierSettings};
+use crate::error::{Error, ErrorKind};
+use crate::limiter::hasher::{KeyHasher, Purpose};
+use crate::store::PoolSettings;
+use crate::store::table::WhenFull;
 use crate::sync::unpoisoned;
 
-type Retired<O> = Vec<Arc<Routes<O, Engine>>>;
+/// What to do about a tier whose usage cannot carry over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfIncompatible {
+    Fail,
+    Reset,
+}
+
+/// The tiers in force, which only updates read.
+pub(crate) struct InForce<O> {
+    pub tiers: Tiers<O>,
+    /// How many keys are listed in each tier.
+    members: BTreeMap<String, usize>,
+}
 
 pub(crate) struct TieredState<O> {
-    pub(crate) routes: ArcSwap<Routes<O, Engine>>,
-    pub(crate) hasher: KeyHasher,
-    /// Of the per-key policies. The tiers have its clock.
-    pub(crate) environment: Arc<Environment>,
-    pub(crate) trails: Arc<Trails>,
-    pub(crate) name: Box<str>,
-    pub(super) block_when_limited: Duration,
+    pub engine: Arc<Engine>,
+    pub hasher: KeyHasher,
     /// Whatever the tiers say.
-    pub(super) keep_usage: bool,
-    /// Whether every engine looks for blocks. Written under the lock on `retired`.
-    pub(super) has_blocks: AtomicBool,
-    /// Routes that a check was still reading when they were replaced. A later update frees them,
-    /// so that no check has to. No check takes this lock.
-    pub(super) retired: Mutex<Retired<O>>,
+    keep_usage: bool,
+    /// No check takes this lock.
+    in_force: Mutex<InForce<O>>,
 }
 
 /// An update that can no longer fail, and has changed nothing. No other begins meanwhile.
 pub(crate) struct Prepared<'a, O> {
     state: &'a TieredState<O>,
-    retired: MutexGuard<'a, Retired<O>>,
-    new: Arc<Routes<O, Engine>>,
-    update: Update<'a>,
-    needs_blocks: bool,
+    /// Before the change, so that it is released before any waiter is woken.
+    in_force: MutexGuard<'a, InForce<O>>,
+    change: TierChange<'a>,
+    /// Without their keys.
+    tiers: Tiers<O>,
+    edits: Vec<(O, Option<Assignment>)>,
+    members: BTreeMap<String, usize>,
+    changes_tiers: bool,
 }
 
-impl<O: Hash + Eq> TieredState<O> {
+impl<O> TieredState<O> {
+    /// The key, in the tier that the caller has `named` if there is one. One of another type
+    /// than the limiter's is not listable.
+    #[inline(always)]
+    pub(crate) fn key(
+        &self,
+        key: impl Hash,
+        is_listable: bool,
+        named: Option<u64>,
+        purpose: Purpose,
+    ) -> Key {
+        let plain = self.hasher.plain.hash_one(&key);
+        let choice = Choice::Tiered { listed_as: is_listable.then_some(plain), named };
+        Key::new(self.hasher.portable_hash(key, purpose).unwrap_or(plain), choice)
+    }
+
+    #[inline]
+    pub(crate) fn hash_of_name(&self, tier: &str) -> u64 {
+        self.hasher.plain.hash_one(tier)
+    }
+
     /// Keeps updates away.
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Retired<O>> {
-        unpoisoned(self.retired.lock())
+    pub(crate) fn lock(&self) -> MutexGuard<'_, InForce<O>> {
+        unpoisoned(self.in_force.lock())
     }
 
-    pub(crate) fn keeps_usage(&self, routes: &Routes<O, Engine>) -> bool {
-        self.keep_usage || routes.keep_usage
+    fn settings<'t>(&self, tiers: &'t Tiers<O>) -> Vec<TierSettings<'t>> {
+        let settings = |(name, tier): (&'t str, &super::Tier)| TierSettings {
+            name,
+            named: self.hash_of_name(name),
+            policy: tier.policy,
+            pool: PoolSettings {
+                max_log_entries: tier.max_log_entries,
+                ..PoolSettings::new(tier.max_keys)
+            },
+            evicts: tier.when_full == WhenFull::EvictLeastUsed,
+            is_separate: !tiers.keep_usage,
+            block_when_limited: nanos(
+                tier.block_when_limited.unwrap_or(self.engine.block_when_limited()),
+            ),
+        };
+        tiers.iter().map(settings).collect()
+    }
+}
+
+impl<O: Hash + Eq + Clone> TieredState<O> {
+    pub(super) fn new(
+        engine: Engine,
+        hasher: KeyHasher,
+        keep_usage: bool,
+        tiers: Tiers<O>,
+    ) -> Result<Self, Error> {
+        let in_force = InForce { tiers: Tiers::none(), members: BTreeMap::new() }.into();
+        let state = Self { engine: Arc::new(engine), hasher, keep_usage, in_force };
+        state.prepare(IfIncompatible::Reset, |_| tiers)?.commit();
+        Ok(state)
     }
 
-    pub(crate) fn enable_blocks(&self) -> Result<(), Error> {
-        // Acquire and Release: whoever sees the flag sees every engine look for blocks.
-        if !self.has_blocks.load(Ordering::Acquire) {
-            let _no_update = self.lock();
-            self.routes.load().enable_blocks()?;
-            self.has_blocks.store(true, Ordering::Release);
-        }
-        Ok(())
-    }
-
+    /// Does all that can fail, in time that depends only on what `next` changes.
     pub(crate) fn prepare(
         &self,
         if_incompatible: IfIncompatible,
-        next: impl FnOnce(&Routes<O, Engine>) -> Tiers<O>,
+        next: impl FnOnce(&Tiers<O>) -> Tiers<O>,
     ) -> Result<Prepared<'_, O>, Error> {
-        let (retired, old) = (self.lock(), self.routes.load_full());
-        let tiers = next(&old);
-        let keeps_usage = self.keep_usage || tiers.keep_usage;
-        let mut update = Update::new((!keeps_usage).then_some(if_incompatible), &self.environment);
-        let new = Arc::new(Routes::plan(tiers, &self.hasher.plain, Some(&old), &mut update)?);
-        if keeps_usage && if_incompatible == IfIncompatible::Fail {
-            Rerouting::new([&old, &new], &self.hasher).must_have_room(&self.trails)?;
+        let in_force = self.lock();
+        let (old, mut tiers) = (&in_force.tiers, next(&in_force.tiers));
+        tiers.keep_usage |= self.keep_usage;
+        let (edits, mut members) = (tiers.take_edits_since(old), in_force.members.clone());
+        let mut listed = old.listed.len();
+        for (key, new) in &edits {
+            let old = old.listed.get(key);
+            listed = listed + usize::from(new.is_some()) - usize::from(old.is_some());
+            if let Some(Assignment::Tier(name)) = old {
+                members.entry(name.clone()).and_modify(|count| *count -= 1);
+            }
+            if let Some(Assignment::Tier(name)) = new {
+                *members.entry(name.clone()).or_default() += 1;
+            }
         }
-        // Relaxed: the lock orders it.
-        let needs_blocks = self.has_blocks.load(Ordering::Relaxed)
-            || new.blocks_when_limited(self.block_when_limited);
-        if needs_blocks {
-            new.enable_blocks()?;
+        members.retain(|_, count| *count > 0);
+        tiers.must_define(members.keys())?;
+        if if_incompatible == IfIncompatible::Fail {
+            must_carry_over(old, &tiers)?;
         }
-        Ok(Prepared { state: self, retired, new, update, needs_blocks })
-    }
-
-    /// Swaps the routes, and brings along the usage of each key that moves.
-    ///
-    /// Checks go on in the old engines until the swap, and a few beyond it. So the usage is copied
-    /// first, and what they add is passed on at each step after.
-    fn swap_keeping_usage(&self, old: &Arc<Routes<O, Engine>>, new: &Arc<Routes<O, Engine>>) {
-        let (rerouting, trails) = (Rerouting::new([old, new], &self.hasher), &*self.trails);
-        rerouting.copy_to_successors(trails);
-        let mut moves = rerouting.moves_of_tiers(trails);
-        moves.extend(rerouting.listed_moves());
-        let catch_up = || moves.iter().for_each(|moved| trails.catch_up(moved.hash));
-        moves.iter().for_each(|moved| rerouting.carry_usage(moved, trails));
-        catch_up();
-        self.routes.store(new.clone());
-        catch_up();
-        let backoff = Backoff::new();
-        while Arc::strong_count(old) > 1 {
-            backoff.snooze();
-        }
-        // Acquire: shows the charges of the checks that have let go of the old routes.
-        std::sync::atomic::fence(Ordering::Acquire);
-        catch_up();
-        // Keys that were first seen meanwhile.
-        let late = rerouting.moves_of_tiers(trails);
-        late.iter().for_each(|moved| rerouting.carry_usage(moved, trails));
+        let no_tiers = || Error::new(ErrorKind::InvalidConfig, "the limiter has no tiers");
+        let mut change = self.engine.change_tiers().ok_or_else(no_tiers)?;
+        change.prepare(&self.settings(&tiers), listed)?;
+        let changes_tiers = (&old.tiers, &old.default, old.keep_usage)
+            != (&tiers.tiers, &tiers.default, tiers.keep_usage);
+        Ok(Prepared { state: self, in_force, change, tiers, edits, members, changes_tiers })
     }
 }
 
-impl<O: Hash + Eq> Prepared<'_, O> {
-    pub(crate) fn commit(self) {
-        let Self { state, mut retired, new, update, needs_blocks } = self;
-        let old = state.routes.load_full();
-        update.carry_out();
-        new.set_block_when_limited(state.block_when_limited);
-        let rerouting = Rerouting::new([&old, &new], &state.hasher);
-        if state.keeps_usage(&new) {
-            state.swap_keeping_usage(&old, &new);
-        } else {
-            rerouting.listed_moves().iter().for_each(|moved| moved.start_afresh());
-            state.routes.store(new.clone());
-        }
-        // Release: see `enable_blocks`.
-        state.has_blocks.store(needs_blocks, Ordering::Release);
-        rerouting.wake_waiters();
-        drop(rerouting);
-        retired.push(old);
-        retired.retain(|routes| Arc::strong_count(routes) > 1);
-        state.trails.prune();
-    }
+/// Fails if a tier would no longer count what its keys have used, and that would be a surprise. To
+/// or from `unlimited` or `blocked`, it is none.
+fn must_carry_over<O>(old: &Tiers<O>, new: &Tiers<O>) -> Result<(), Error> {
+    let changed = |(name, new): (&str, &super::Tier)| {
+        let (old, new) = (old.tiers.get(name)?.policy, new.policy);
+        let is_lost = !old.carries_over_to(&new)
+            && ![old, new].iter().any(|it| it.algorithm().stores_nothing());
+        is_lost.then(|| {
+            format!("tier {name:?}: what was used under `{old}` cannot carry over to `{new}`")
+        })
+    };
+    let switched = (old.keep_usage != new.keep_usage)
+        .then(|| "usage cannot carry over a change of keep_usage".into());
+    let Some(cause) = new.iter().find_map(changed).or(switched) else { return Ok(()) };
+    let message = format!("{cause}; `replace_tiers` makes the change, and those keys start afresh");
+    Err(Error::new(ErrorKind::CannotCarryOver, message))
 }
 
-impl<O> Drop for TieredState<O> {
-    fn drop(&mut self) {
-        self.trails.clear();
+impl<O: Hash + Eq + Clone> Prepared<'_, O> {
+    pub(crate) fn commit(mut self) {
+        let (state, change, old) = (self.state, &mut self.change, &mut self.in_force.tiers);
+        let settings = state.settings(&self.tiers);
+        if self.changes_tiers {
+            change.serve_waiters();
+            change.define(&settings);
+        }
+        let evicts =
+            |tiers: &Tiers<O>| tiers.iter().any(|(_, tier)| tier.when_full != WhenFull::Refuse);
+        let (protects, is_unused) = (evicts(old) || evicts(&self.tiers), state.hasher.is_unused());
+        for (key, assignment) in &self.edits {
+            let listing = assignment.as_ref().map(|assignment| match assignment {
+                Assignment::Tier(name) => Listing::Tier(name),
+                Assignment::Own(policy) => Listing::Policy(*policy),
+            });
+            let hashed = (!is_unused).then(|| state.key(key, true, None, Purpose::Read));
+            change.list(state.hasher.plain.hash_one(key), hashed, listing, protects);
+        }
+        if self.changes_tiers {
+            change.set_default(&self.tiers.default);
+            let removed = old.tiers.keys().filter(|name| !self.tiers.tiers.contains_key(*name));
+            removed.for_each(|name| change.remove_name(state.hash_of_name(name)));
+            change.reschedule_waiters();
+        }
+        drop(settings);
+        self.tiers.listed = std::mem::take(&mut old.listed);
+        self.tiers.apply(std::mem::take(&mut self.edits));
+        std::mem::swap(old, &mut self.tiers);
+        std::mem::swap(&mut self.in_force.members, &mut self.members);
     }
 }

@@ -32,9 +32,8 @@ pub(crate) use future::Timer;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// A key's waiters leave in order. On a bucket no check passes them, and neither the burst nor a
-/// leaky bucket's queue bounds what can be waited for. On a window or a log, a check can take the
-/// room that the first waiter is waiting for.
+/// A key's waiters leave in order, and no check delays them. Neither the burst nor a leaky bucket's
+/// queue bounds what can be waited for on a bucket.
 ///
 /// The error is the refusal, when waiting cannot help or cannot meet the deadline. Waiters follow
 /// a refund, a reset, a block and a change of policy or tier at once, and work under `ManualClock` and
@@ -132,9 +131,6 @@ impl Wait {
     /// `None` if something changed while it was getting ready to sleep.
     fn try_advance(&mut self, waker: &Waker) -> Result<Option<Progress<Waited>>, Decision> {
         let ticket = *self.ticket.get_or_insert_with(new_ticket);
-        if self.has_changed_tier() {
-            self.give_up();
-        }
         let (patience, deadline) = (self.patience, &mut self.deadline);
         let mut deadline_on = |engine: &Engine| match patience {
             Some(patience) => {
@@ -143,9 +139,9 @@ impl Wait {
             None => u64::MAX,
         };
         if let (Some((route, cost)), None) = (&self.call, &self.receipt) {
-            let engine = route.engine();
-            let admitted = engine.join_queue((route.hash, *cost), ticket, deadline_on(&engine))?;
-            self.receipt = Some(Receipt::single(engine, admitted));
+            let Route { engine, key } = route;
+            let admitted = engine.join_queue((*key, *cost), ticket, deadline_on(engine))?;
+            self.receipt = Some(Receipt::single(engine.clone(), admitted));
         }
         let receipt = self.receipt.as_mut().expect("a finished `Wait` was polled again");
         let (mut soonest, mut admitted) = (None, None);
@@ -162,15 +158,6 @@ impl Wait {
                     }
                 }
                 Some(WaitStatus::Now(decision)) => admitted = Some(decision),
-                // A wait with a route looks its key up instead.
-                Some(WaitStatus::Moved(_)) if self.call.is_some() => return Ok(None),
-                Some(WaitStatus::Moved(engine)) => {
-                    let call = (charge.record.hash, charge.record.cost);
-                    charge.refund(u64::MAX);
-                    charge.record = engine.join_queue(call, ticket, deadline_on(&engine))?.record;
-                    charge.engine = engine;
-                    return Ok(None);
-                }
                 None => {}
             }
         }
@@ -178,7 +165,7 @@ impl Wait {
             // Its turn may have been given before the block began.
             None if receipt
                 .charges()
-                .any(|it| it.record.cost > 0 && it.engine.is_blocked(it.record.hash)) =>
+                .any(|it| it.record.cost > 0 && it.engine.is_blocked(it.record.key.hash)) =>
             {
                 None
             }
@@ -186,19 +173,14 @@ impl Wait {
                 self.call = None;
                 self.receipt.take().map(|receipt| Progress::Done(Ok(receipt.due(admitted))))
             }
-            // An update of the tiers wakes only those who were asleep by then.
-            Some(_) if self.has_changed_tier() => None,
             Some((_, time, clock)) => clock.sleep_until(time, ticket, waker).map(Progress::Sleep),
         })
     }
 
-    fn has_changed_tier(&self) -> bool {
-        let (Some((route, _)), Some(receipt)) = (&self.call, &self.receipt) else { return false };
-        receipt.charges().any(|charge| route.moved_from(&charge.engine).is_some())
-    }
-
     fn give_up(&mut self) {
-        self.receipt.take().into_iter().for_each(Receipt::cancel);
+        if let Some(receipt) = self.receipt.take() {
+            receipt.cancel();
+        }
     }
 }
 

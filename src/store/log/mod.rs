@@ -1,7 +1,7 @@
-//! Where sliding logs live: hashbrown shards behind short locks, under one cap on memory.
+//! Where sliding logs live: hashbrown shards behind short locks, under a cap on each pool's memory.
 //!
-//! At the cap no key is forgotten or turned away. A log that needs memory takes it from recovered
-//! keys, then from a log more than twice its size, and failing that gets coarser.
+//! At the cap on entries no key is forgotten or turned away. A log that needs memory takes it from
+//! recovered keys, then from a log more than twice its size, and failing that gets coarser.
 
 mod budget;
 mod shard;
@@ -10,16 +10,17 @@ use std::sync::atomic::AtomicUsize;
 
 use crossbeam_utils::CachePadded;
 
-use crate::algorithm::Params;
-use crate::store::table::{Counters, WhenFull};
-use crate::sync::{Mutex, MutexGuard, Ordering, unpoisoned};
-use budget::Budget;
+use super::table::Size;
+use super::{Owner, PoolSettings, shard_of};
+use crate::sync::Ordering::Relaxed;
+use crate::sync::{Mutex, MutexGuard, unpoisoned};
+pub(crate) use budget::{Budget, Budgets};
 use shard::FEWEST_ENTRIES;
 pub(crate) use shard::{KeyLog, LogShard};
 
-/// Large enough that a quarter more, the slack below, is eight standard deviations.
 const KEYS_PER_SHARD: usize = 1024;
-const MOST_SHARDS: usize = 256;
+/// A million keys then fill their hash tables well, and an empty store stays small.
+const MOST_SHARDS: usize = 40;
 /// Due logs looked at per admitted call: more than one, so that cleaning outruns new keys.
 const CLEANING_STEPS: usize = 2;
 /// Nanoseconds by which that lags. Under a short period it would otherwise keep visiting busy keys.
@@ -27,39 +28,41 @@ const CLEANING_DELAY: u64 = 100_000_000;
 /// After this many calls a shard does as much cleaning for another, which may get no calls itself.
 const CALLS_PER_VISIT: usize = 64;
 
+/// The log that a key gets if it has none.
+#[derive(Clone, Copy)]
+pub(crate) struct NewLog {
+    pub key: u64,
+    pub period: u64,
+    /// The most entries that the policy has a use for.
+    pub count: u64,
+    pub owner: Owner,
+    pub pool: u32,
+    pub settings: PoolSettings,
+}
+
 pub(crate) struct LogStore {
     shards: Box<[CachePadded<Mutex<LogShard>>]>,
-    pub budget: Budget,
-    pub counters: Counters,
-    keys_per_shard: usize,
-    when_full: WhenFull,
+    pub budgets: Budgets,
     /// After a search of all shards has found no memory, as many searches are skipped, which makes
     /// their cost constant. Relaxed: it is only a hint.
     searches_to_skip: AtomicUsize,
 }
 
 impl LogStore {
-    pub(crate) fn new(max_keys: usize, max_entries: usize, when_full: WhenFull) -> Self {
-        let shards = (max_keys / KEYS_PER_SHARD).clamp(1, MOST_SHARDS);
-        let share = max_keys.div_ceil(shards);
+    pub(super) fn new(size: &Size) -> Self {
+        let keys = if size.is_for_few_keys() { 0 } else { size.capacity() };
+        let shards = 0..(keys / KEYS_PER_SHARD).clamp(1, MOST_SHARDS);
         Self {
-            shards: (0..shards)
-                .map(|_| CachePadded::new(Mutex::new(LogShard::default())))
-                .collect(),
-            budget: Budget::new(max_entries),
-            counters: Counters::default(),
-            keys_per_shard: if shards == 1 { share } else { share + share / 4 },
-            when_full,
+            shards: shards.map(|_| CachePadded::new(Mutex::new(LogShard::default()))).collect(),
+            budgets: Budgets::default(),
             searches_to_skip: AtomicUsize::new(0),
         }
     }
 
     /// Locks the key's shard.
     #[inline(always)]
-    pub(crate) fn lock(&self, hash: u64) -> MutexGuard<'_, LogShard> {
-        // hashbrown uses a hash's lowest and highest bits, so the shard takes the middle ones.
-        let index = (usize::from((hash >> 32) as u16) * self.shards.len()) >> 16;
-        unpoisoned(self.shards[index].lock())
+    pub(crate) fn lock(&self, key: u64) -> MutexGuard<'_, LogShard> {
+        unpoisoned(self.shards[shard_of(key, self.shards.len())].lock())
     }
 
     /// Locks each shard in turn.
@@ -67,154 +70,135 @@ impl LogStore {
         self.shards.iter().map(|shard| unpoisoned(shard.lock()))
     }
 
-    /// The shard at `index`, unless it is of another era or locked. It is never waited for.
-    fn other(&self, index: usize, era: u64) -> Option<MutexGuard<'_, LogShard>> {
-        self.shards.get(index)?.try_lock().ok().filter(|other| other.era() == era)
+    /// Runs `work` on `held` and then on each shard that is not locked, until it returns true. It
+    /// waits for no lock, so two callers cannot wait for each other.
+    fn any_shard(&self, held: &mut LogShard, mut work: impl FnMut(&mut LogShard) -> bool) -> bool {
+        work(held) || self.shards.iter().any(|it| it.try_lock().is_ok_and(|mut it| work(&mut it)))
     }
 
-    /// Whether a new key can be given a log. It frees a recovered key's if it must, but evicts none.
-    pub(crate) fn has_place(&self, shard: &mut LogShard, params: &Params, now: u64) -> bool {
-        self.has_free_place(shard, params, now) || self.when_full == WhenFull::EvictLeastUsed
+    /// Whether a new key can be given a log. It frees recovered keys' if it must, but evicts none.
+    pub(crate) fn has_place(&self, shard: &mut LogShard, new: &NewLog, now: u64) -> bool {
+        new.owner.evicts || self.has_free_place(shard, new, now)
     }
 
-    /// The same, at no other key's cost.
-    pub(crate) fn has_free_place(&self, shard: &mut LogShard, params: &Params, now: u64) -> bool {
-        shard.keys() < self.keys_per_shard || shard.clean(params, now, usize::MAX, &self.budget)
+    fn has_free_place(&self, shard: &mut LogShard, new: &NewLog, now: u64) -> bool {
+        self.budgets.get(new.pool).is_none_or(|budget| {
+            let is_freed = |shard: &mut LogShard| {
+                shard.clean(now, usize::MAX, &self.budgets);
+                budget.has_place()
+            };
+            budget.has_place() || self.any_shard(shard, is_freed)
+        })
     }
 
-    /// Makes the key a log that has room for a call. `None` if it is new and there is no place.
+    /// The key's log, with room for a call. `None` if it is new and there is no place.
     #[inline(never)]
     pub(crate) fn make_room<'a>(
         &self,
         shard: &'a mut LogShard,
-        hash: u64,
-        params: &Params,
+        new: &NewLog,
         now: u64,
     ) -> Option<&'a mut KeyLog> {
-        if shard.find(hash).is_none() && !self.open(shard, hash, params, now) {
-            Counters::bump(&self.counters.refusals);
-            return None;
+        let key = new.key;
+        if shard.find(key).is_none() {
+            self.open(shard, new, now)?;
         }
-        shard.trim(hash, params, now, &self.budget);
-        let log = &mut shard.find(hash)?.log;
+        shard.trim(key, now, &self.budgets);
+        let KeyLog { log, pool, .. } = shard.find(key)?;
         if !log.has_room(now) && !log.drop_refunded() {
-            let drawn = log.capacity();
-            if !self.grow(shard, (hash, drawn), params, now) {
-                shard.merges += shard.find(hash)?.log.coarsen_for_room(now);
+            let (drawn, budget) = (log.capacity(), (*pool, self.budgets.get(*pool)?));
+            if self.grow(shard, (new, drawn), budget, now).is_none() {
+                budget.1.merges.fetch_add(shard.find(key)?.log.coarsen_for_room(now), Relaxed);
             }
         }
-        shard.find(hash)
+        shard.find(key)
     }
 
-    fn open(&self, shard: &mut LogShard, hash: u64, params: &Params, now: u64) -> bool {
-        if !self.has_place(shard, params, now) {
-            return false;
-        } else if shard.keys() >= self.keys_per_shard && shard.evict(params, now, &self.budget) {
-            Counters::bump(&self.counters.early_evictions);
+    fn open(&self, shard: &mut LogShard, new: &NewLog, now: u64) -> Option<()> {
+        let budget = self.budgets.get_or_open(new.pool, new.settings)?;
+        if !self.has_free_place(shard, new, now) {
+            let evict = |shard: &mut LogShard| shard.evict(new.pool, now, &self.budgets);
+            (new.owner.evicts && self.any_shard(shard, evict)).then_some(())?;
+            budget.evictions.fetch_add(1, Relaxed);
         }
-        self.reclaim(shard, (FEWEST_ENTRIES, FEWEST_ENTRIES), params, now);
-        shard.open(hash, now, &self.budget).then(|| Counters::bump(&self.counters.claims)).is_some()
+        self.reclaim(shard, (FEWEST_ENTRIES, FEWEST_ENTRIES), (new.pool, budget), now);
+        shard.open(new, now).map(|()| budget.add_key(FEWEST_ENTRIES))
     }
 
     /// Doubles a log's memory, as far as the budget and the policy's count call for.
     fn grow(
         &self,
         shard: &mut LogShard,
-        (hash, drawn): (u64, usize),
-        params: &Params,
+        (new, drawn): (&NewLog, usize),
+        (pool, budget): (u32, &Budget),
         now: u64,
-    ) -> bool {
-        let useful = usize::try_from(params.capacity).unwrap_or(usize::MAX);
+    ) -> Option<()> {
+        let useful = usize::try_from(new.count).unwrap_or(usize::MAX);
         let most = if useful > drawn { drawn.min(useful - drawn) } else { drawn };
         // A copy of the whole log is not worth a few entries more.
         let least = most.min(drawn.div_ceil(8));
-        self.reclaim(shard, (drawn, least), params, now);
-        self.budget.draw(least, most).is_some_and(|more| {
-            shard.resize(hash, drawn + more) || {
-                self.budget.give_back(more);
-                false
-            }
-        })
+        self.reclaim(shard, (drawn, least), (pool, budget), now);
+        let more = budget.draw(least, most)?;
+        if !shard.resize(new.key, drawn + more) {
+            budget.give_back(more);
+            return None;
+        }
+        Some(())
     }
 
-    /// Tries to bring the budget up to `wanted` entries, for a log of `size` in `shard`.
+    /// Tries to bring the budget up to `wanted` entries, for a log of `size` in `held`.
     fn reclaim(
         &self,
-        shard: &mut LogShard,
+        held: &mut LogShard,
         (size, wanted): (usize, usize),
-        params: &Params,
+        (pool, budget): (u32, &Budget),
         now: u64,
     ) {
-        let count_down = |left: usize| left.checked_sub(1);
-        let (skips, era) = (&self.searches_to_skip, shard.era());
-        if self.budget.has(wanted)
-            || skips.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count_down).is_ok()
-        {
+        let (skips, count_down) = (&self.searches_to_skip, |left: usize| left.checked_sub(1));
+        if budget.has(wanted) || skips.fetch_update(Relaxed, Relaxed, count_down).is_ok() {
             return;
         }
-        // Each is locked only while it is looked at. `None` stands for `shard`.
-        let mut visit =
-            |index: Option<usize>, work: &mut dyn FnMut(&mut LogShard) -> bool| match index {
-                Some(index) => self.other(index, era).is_some_and(|mut other| work(&mut other)),
-                None => work(shard),
-            };
-        let all = || [None].into_iter().chain((0..self.shards.len()).map(Some));
         loop {
             let mut largest = None;
-            let is_enough = all().any(|index| {
-                visit(index, &mut |shard| {
-                    shard.clean(params, now, usize::MAX, &self.budget);
-                    largest = largest.max(shard.largest().map(|log| (log, index)));
-                    self.budget.has(wanted)
-                })
-            });
-            let victim = largest.filter(|((capacity, _), _)| *capacity > 2 * size);
-            let mut halve = |((_, hash), index)| {
-                visit(index, &mut |it| it.halve(hash, params, now, &self.budget))
-            };
-            if is_enough {
+            if self.any_shard(held, |shard| {
+                shard.clean(now, usize::MAX, &self.budgets);
+                largest = largest.max(shard.largest(pool));
+                budget.has(wanted)
+            }) {
                 return;
-            } else if !victim.is_some_and(&mut halve) {
-                return skips.store(self.shards.len() - 1, Ordering::Relaxed);
+            }
+            let halve = |(_, key)| self.any_shard(held, |it| it.halve(key, now, &self.budgets));
+            if !largest.filter(|(capacity, _)| *capacity > 2 * size).is_some_and(halve) {
+                return skips.store(self.shards.len() - 1, Relaxed);
             }
         }
     }
 
     /// Does an admitted call's share of freeing recovered keys.
     #[inline(always)]
-    pub(crate) fn clean_after_call(&self, shard: &mut LogShard, params: &Params, now: u64) {
+    pub(crate) fn clean_after_call(&self, shard: &mut LogShard, now: u64) {
         let now = now.saturating_sub(CLEANING_DELAY);
-        shard.clean(params, now, CLEANING_STEPS, &self.budget);
+        shard.clean(now, CLEANING_STEPS, &self.budgets);
         shard.calls = shard.calls.wrapping_add(1);
         if shard.calls.is_multiple_of(CALLS_PER_VISIT) {
-            self.clean_another(shard, params, now);
+            self.clean_another(shard, now);
         }
     }
 
     #[cold]
-    fn clean_another(&self, shard: &LogShard, params: &Params, now: u64) {
+    fn clean_another(&self, shard: &LogShard, now: u64) {
         let index = shard.calls / CALLS_PER_VISIT % self.shards.len();
-        if let Some(mut other) = self.other(index, shard.era()) {
-            other.clean(params, now, CALLS_PER_VISIT * CLEANING_STEPS, &self.budget);
+        if let Ok(mut other) = self.shards[index].try_lock() {
+            other.clean(now, CALLS_PER_VISIT * CLEANING_STEPS, &self.budgets);
         }
     }
 
-    /// Also frees every recovered key.
-    pub(crate) fn keys_in_debt(&self, params: &Params, now: u64) -> usize {
-        let count = |mut shard: MutexGuard<'_, LogShard>| {
-            shard.clean(params, now, usize::MAX, &self.budget);
-            shard.keys_in_debt(params, now)
+    /// Frees every recovered key, and returns the memory that is left.
+    pub(crate) fn clean_all(&self, now: u64) -> usize {
+        let bytes = |mut shard: MutexGuard<'_, LogShard>| {
+            shard.clean(now, usize::MAX, &self.budgets);
+            shard.bytes()
         };
-        self.each_shard().map(count).sum()
-    }
-
-    pub(crate) fn merges(&self) -> u64 {
-        self.each_shard().map(|shard| shard.merges).sum()
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>()
-            + size_of_val(&*self.shards)
-            + self.each_shard().map(|shard| shard.bytes()).sum::<usize>()
+        size_of::<Self>() + size_of_val(&*self.shards) + self.each_shard().map(bytes).sum::<usize>()
     }
 }

@@ -1,228 +1,411 @@
-//! Giving a key a slot: choose a victim, claim it, and make sure that the key has no other.
+//! Giving a key a slot, and making sure that it has no other.
 //!
-//! The second scan follows Purcell and Harris, "Non-blocking hashtables with open addressing".
+//! A slot of the home bucket that has never been used takes one CAS: two inserts of one key pick the
+//! same (T2). Any other is first claimed as pending, and goes live once a second search has found no
+//! twin. That follows Purcell and Harris, "Non-blocking hashtables with open addressing".
 
 use std::hint::select_unpredictable;
 
-use super::Table;
-use super::slot::{SLOTS, Snapshot, Word, home_lane};
-use crate::sync::{Ordering, fence};
+use super::counters::Write;
+use super::level::{Found, Level, Search};
+use super::slot::{LINE_SLOTS, Snapshot};
+use super::{Caller, Change, Denied, Entry, IS_CROWDED, KEPT, Table};
+use crate::sync::{Ordering, fence_after_write, hint};
 
-/// From this many keys in debt, a newcomer also considers its second bucket. Higher keeps more
-/// keys where one lookup finds them; lower evens the load.
-const CROWDED: usize = SLOTS * 3 / 4;
+/// The share of slots in debt, in percent, from which a table grows or evicts. Just after growth a
+/// key then has 91 bytes, the old levels included.
+const CROWDED_PERCENT: usize = 72;
+/// The lines from which that share is estimated, to about 1.3%.
+const SAMPLED_LINES: usize = 1024;
+/// One in this many newcomers that meet a full bucket takes that sample, or fewer in a large table.
+const FEWEST_PER_SAMPLE: usize = if cfg!(any(dripgate_loom, fuzzing)) { 1 } else { 256 };
 
-/// What happens to a new key when every slot it could use holds a key in debt.
+/// What happens to a new key when the table is full of keys in debt and cannot grow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 #[non_exhaustive]
 pub enum WhenFull {
-    /// Forget the candidate that has used least, so that heavy users outlast a flood of light
-    /// ones. A flood of equally heavy keys can still reset a key.
-    #[default]
+    /// Forget a key that has used little, so that heavy users outlast a flood of light ones. Choose
+    /// it for keys that strangers can invent, such as addresses. A flood of equally heavy keys can
+    /// still reset a key.
     EvictLeastUsed,
     /// Never forget a debt: refuse the newcomer with [`Outcome::TableFull`](crate::Outcome).
-    /// This is the one for logins.
+    #[default]
     Refuse,
 }
 
-/// Where a key that was not found could go.
-pub(crate) enum Vacancy<'a> {
-    /// A slot to take, and whether that forgets a debt.
-    Victim {
-        snapshot: Snapshot<'a>,
-        in_debt: bool,
-    },
-    /// Another thread's unfinished insert of the same key.
-    Unfinished(Snapshot<'a>),
-    Full,
+/// A slot that a newcomer could take, and what that would forget.
+#[derive(Clone, Copy)]
+struct Vacancy<'a> {
+    found: Found<'a>,
+    weight: u64,
 }
 
-impl Vacancy<'_> {
-    /// What taking it forgets, if that is a key's state and no debt.
-    #[inline(always)]
-    pub(crate) fn recovered_payload(&self) -> Option<u64> {
-        let Self::Victim { snapshot, in_debt: false } = self else { return None };
-        (snapshot.word() == Word::Live).then(|| snapshot.payload())
+/// A pending slot, and where it is.
+#[derive(Clone, Copy)]
+struct Claim<'a> {
+    table: &'a Table,
+    level: &'a Level,
+    found: Found<'a>,
+}
+
+impl Claim<'_> {
+    /// An order that all threads and processes agree on.
+    fn order(&self) -> (u64, u64) {
+        (self.table.rank, self.found.seen.word)
+    }
+
+    fn cancel(&self, key: u64) {
+        self.level.vacate(key, &self.found);
     }
 }
 
-/// One bucket's load and its cheapest slot, as they seemed.
-struct Survey {
-    in_debt: usize,
-    cheapest: usize,
-    /// What taking `cheapest` loses: nothing, a recovered key's place, or a debt above that.
-    loss: u64,
-}
-
-const LOSES_NOTHING: u64 = 0;
-const LOSES_A_PLACE: u64 = 1;
-/// Another thread's insert is under way in the slot.
-const NOT_ON_OFFER: u64 = u64::MAX;
-
 #[inline(always)]
-fn loss_of(snapshot: Snapshot<'_>, used: impl Fn(u64) -> u64) -> u64 {
-    snapshot.select(
-        used(snapshot.payload()).wrapping_add(LOSES_A_PLACE),
-        LOSES_NOTHING,
-        NOT_ON_OFFER,
-    )
+fn weight_of(seen: &Snapshot<'_>, caller: &impl Caller) -> u64 {
+    if seen.is_live() && !seen.is_frozen() {
+        return caller.weight(seen.entry());
+    }
+    hint::rarely();
+    if seen.is_vacant() && !seen.is_frozen() { 0 } else { KEPT }
 }
 
 impl Table {
-    /// Chooses a slot for the key, without taking it. `used` says how much a payload has used; it
-    /// is also called on words that hold none, and that answer is ignored. `None` means that
-    /// another thread got in first: look the key up again.
+    /// Stores `entry` for a key that `search` did not find. `None` if it lost a race.
     #[inline(always)]
-    pub(crate) fn vacancy(
+    pub(super) fn insert<R>(
         &self,
-        hash: u64,
-        when_full: WhenFull,
-        used: impl Fn(u64) -> u64 + Copy,
-    ) -> Option<Vacancy<'_>> {
-        let Survey { cheapest, loss, .. } = self.best_offer(hash, used)?;
-        let snapshot = self.read(cheapest)?;
-        if loss_of(snapshot, used) > loss {
-            return None;
+        (level, search): (&Level, Search<'_>),
+        (key, entry, result): (u64, Entry, R),
+        caller: &impl Caller,
+        decide: &mut impl FnMut(Option<Entry>) -> (Change, R),
+    ) -> Result<Option<R>, Denied> {
+        let mut write = self.counters().0.begin_write();
+        caller.is_current().then_some(()).ok_or(Denied::Outdated)?;
+        if let Search::Absent { pending: None, unused: Some(unused) } = search
+            && caller.other_tables().is_none()
+        {
+            write.has_inserted = unused.seen.replace(key, entry);
+            return Ok(write.has_inserted.then_some(result));
         }
-        // An insert that turns out to be needless does no harm unless it costs a debt, which could
-        // be the key's own (T7), or is refused.
-        let in_debt = loss > LOSES_A_PLACE;
-        if in_debt && let Some(twin) = self.twin_of(hash, None) {
-            return (twin.word() == Word::Pending).then_some(Vacancy::Unfinished(twin));
-        }
-        let is_full = loss == NOT_ON_OFFER || in_debt && when_full == WhenFull::Refuse;
-        Some(if is_full { Vacancy::Full } else { Vacancy::Victim { snapshot, in_debt } })
-    }
-
-    #[inline(always)]
-    fn best_offer(&self, hash: u64, used: impl Fn(u64) -> u64 + Copy) -> Option<Survey> {
-        let (index, home) = (self.first_bucket(hash), home_lane(hash));
-        let free = self.bucket(index)?.free_lanes();
-        // With this many free, the bucket is not crowded whatever the others owe.
-        if (CROWDED..SLOTS).fold(free, |lanes, _| lanes & lanes.wrapping_sub(1)) != 0 {
-            let lane =
-                select_unpredictable(free >> home & 1 == 1, home, free.trailing_zeros() as usize);
-            return Some(Survey {
-                in_debt: 0,
-                cheapest: index * SLOTS + lane,
-                loss: LOSES_NOTHING,
-            });
-        }
-        if !self.is_crowded() {
-            // Relaxed: see the field.
-            self.has_been_crowded.store(true, Ordering::Relaxed);
-        }
-        // The same goes for this many that have recovered, which under churn the first few tried have.
-        let bucket = self.bucket(index)?;
-        let mut most_lost = 0;
-        for step in 0..=SLOTS - CROWDED {
-            most_lost = most_lost.max(loss_of(bucket.glimpse(home ^ step), used));
-        }
-        if free == 0 && most_lost == LOSES_A_PLACE {
-            return Some(Survey {
-                in_debt: 0,
-                cheapest: index * SLOTS + home,
-                loss: LOSES_A_PLACE,
-            });
-        }
-        let first = self.survey(index, home, used)?;
-        if first.in_debt < CROWDED && first.loss == LOSES_NOTHING {
-            return Some(first);
-        }
-        let second = self.survey(self.second_bucket(hash), 0, used)?;
-        // Sparing recovered keys saves them an insert when they come back.
-        #[allow(clippy::unnecessary_min_or_max, reason = "only in a model's tiny buckets")]
-        let rank = |survey: &Survey| (survey.in_debt.max(CROWDED - 1), survey.loss);
-        Some(select_unpredictable(rank(&second) < rank(&first), second, first))
-    }
-
-    /// Of equally cheap lanes it picks `favoured`, or else the lowest, where a search starts.
-    #[inline(always)]
-    fn survey(
-        &self,
-        index: usize,
-        favoured: usize,
-        used: impl Fn(u64) -> u64 + Copy,
-    ) -> Option<Survey> {
-        let bucket = self.bucket(index)?;
-        let (mut in_debt, mut cheapest) = (0, favoured);
-        let mut least = loss_of(bucket.glimpse(favoured), used);
-        for lane in 0..SLOTS {
-            let loss = loss_of(bucket.glimpse(lane), used);
-            in_debt += usize::from(loss > LOSES_A_PLACE);
-            cheapest = select_unpredictable(loss < least, lane, cheapest);
-            least = least.min(loss);
-        }
-        Some(Survey { in_debt, cheapest: index * SLOTS + cheapest, loss: least })
-    }
-
-    /// A pending slot that is the key's only one, for the caller to commit or [cancel](Self::cancel).
-    /// `None` means that another thread got in first: look the key up again.
-    #[inline(always)]
-    pub(crate) fn claim<'a>(&'a self, hash: u64, vacancy: Vacancy<'a>) -> Option<Snapshot<'a>> {
-        let pending = match vacancy {
-            Vacancy::Unfinished(snapshot) => snapshot,
-            Vacancy::Victim { snapshot, in_debt } => {
-                let nonce = || self.count(|shard| &shard.claims);
-                let index = snapshot.slot / SLOTS;
-                let pending = self.bucket(index)?.take(
-                    &snapshot,
-                    hash,
-                    self.fingerprints.get(index)?,
-                    nonce,
-                )?;
-                if in_debt {
-                    self.count(|shard| &shard.early_evictions);
-                }
-                pending
-            }
-            Vacancy::Full => return None,
+        let Some(claim) = self.claim_alone((level, search), key, &write, caller)? else {
+            return Ok(None);
         };
-        self.outlast_twins(hash, pending)
+        // Anew: a twin may have come, recovered and gone since the first decision.
+        let (change, result) = decide(None);
+        let Change::Put(entry) = change else {
+            claim.cancel(key);
+            return Ok(Some(result));
+        };
+        write.has_inserted = claim.found.seen.replace(key, entry);
+        Ok(write.has_inserted.then_some(result))
     }
 
-    /// The second scan (T4). A live twin wins; of two pending slots, the lower.
-    #[inline(always)]
-    fn outlast_twins<'a>(&'a self, hash: u64, mut ours: Snapshot<'a>) -> Option<Snapshot<'a>> {
-        loop {
-            // SeqCst: of two threads that each publish a pending slot and then scan, at least one
-            // sees the other's. It does the same between an insert and a change of policy.
-            fence(Ordering::SeqCst);
-            let Some(twin) = self.twin_of(hash, Some(ours.slot)) else { return Some(ours) };
-            if twin.word() == Word::Live {
-                self.cancel(&ours);
-                return None;
-            } else if twin.slot < ours.slot {
-                self.cancel(&ours);
-                ours = twin;
-            } else {
-                // If this fails the twin may have gone live, which the next scan shows.
-                self.cancel(&twin);
+    /// Stores a key from the level before, if `is_wanted` still holds at the last moment (G2). False
+    /// if it lost a race.
+    pub(super) fn insert_copy(
+        &self,
+        level: &Level,
+        (key, entry): (u64, Entry),
+        is_wanted: impl Fn() -> bool,
+    ) -> bool {
+        let search = match level.search(key, None) {
+            Search::Live(_) | Search::Frozen => return true,
+            Search::Absent { pending: None, unused: Some(unused) } => {
+                return !is_wanted() || unused.seen.replace(key, entry);
+            }
+            absent => absent,
+        };
+        let write = self.counters().0.begin_write();
+        match self.claim_alone((level, search), key, &write, &Copier) {
+            Ok(Some(claim)) if is_wanted() => claim.found.seen.replace(key, entry),
+            Ok(Some(claim)) => {
+                claim.cancel(key);
+                true
+            }
+            Ok(None) => !is_wanted(),
+            // The level is at most half full, so this is less likely than a collision of hashes.
+            Err(_) => {
+                if is_wanted() {
+                    self.counters().0.count_eviction();
+                }
+                true
             }
         }
     }
 
-    /// A live or pending slot of the key. The owner of a `TAKEN` one has yet to scan, and will see
-    /// ours.
+    /// A pending slot that is the key's only one. `None` if it lost a race.
     #[inline(always)]
-    fn twin_of(&self, hash: u64, ours: Option<usize>) -> Option<Snapshot<'_>> {
-        self.first_match(hash, ours, |it| {
-            it.is_for(hash) && matches!(it.word(), Word::Live | Word::Pending)
+    fn claim_alone<'a, C: Caller>(
+        &'a self,
+        (level, search): (&'a Level, Search<'a>),
+        key: u64,
+        write: &Write<'_>,
+        caller: &'a C,
+    ) -> Result<Option<Claim<'a>>, Denied> {
+        let found = match search {
+            Search::Absent { pending: Some(pending), .. } => Some(pending),
+            _ => match self.choose_slot(level, key, caller)? {
+                Some(vacancy) => self.claim(level, vacancy, (key, write), caller),
+                None => None,
+            },
+        };
+        Ok(found
+            .and_then(|found| self.outlast_twins(key, Claim { table: self, level, found }, caller)))
+    }
+
+    /// Whether a new key would get a slot.
+    pub(crate) fn has_room(&self, key: u64, caller: &impl Caller) -> bool {
+        self.level_for(key).is_some_and(|level| {
+            self.size.rows(level.number + 1).is_some()
+                || self.vacancy(level, key, caller, caller.evicts_for()).is_some()
+                || self.get(key).is_some()
         })
     }
 
-    /// Frees a pending slot. False if another thread has finished or cancelled it.
-    pub(crate) fn cancel(&self, pending: &Snapshot<'_>) -> bool {
-        let freed = pending.free();
-        if freed {
-            self.count(|shard| &shard.cancelled);
+    /// `None` if the table has grown, or the key has been inserted meanwhile.
+    #[inline(always)]
+    fn choose_slot<'a, C: Caller>(
+        &'a self,
+        level: &'a Level,
+        key: u64,
+        caller: &C,
+    ) -> Result<Option<Vacancy<'a>>, Denied> {
+        let can_grow = self.size.rows(level.number + 1).is_some();
+        let vacancy = self.vacancy(level, key, caller, caller.evicts_for().filter(|_| !can_grow));
+        match vacancy {
+            Some(it) if it.weight == 0 && it.found.line / 2 == level.home(key) / 2 => Ok(vacancy),
+            _ => self.choose_when_crowded(level, key, vacancy, caller),
         }
-        freed
     }
 
-    pub(crate) fn count_refusal(&self) {
-        self.count(|shard| &shard.refusals);
+    #[inline(never)]
+    fn choose_when_crowded<'a, C: Caller>(
+        &'a self,
+        level: &'a Level,
+        key: u64,
+        mut vacancy: Option<Vacancy<'a>>,
+        caller: &C,
+    ) -> Result<Option<Vacancy<'a>>, Denied> {
+        // About once for each 1% of the slots that fill. Its low bits do not affect a key's place.
+        let per_sample = FEWEST_PER_SAMPLE.max(level.lines().len() / 128).next_power_of_two();
+        let samples = C::MAY_GROW && (key as usize).is_multiple_of(per_sample);
+        if (samples && self.sample_load(level, caller) || vacancy.is_none() && C::MAY_GROW)
+            && self.grow(level)
+        {
+            return Ok(None);
+        }
+        if vacancy.is_some_and(|it| it.weight == 0) {
+            return Ok(vacancy);
+        }
+        if vacancy.is_none() && caller.evicts_for().is_some() {
+            vacancy = self.vacancy(level, key, caller, caller.evicts_for());
+        }
+        // A twin may have taken the last slot, or be the very key that was chosen (T6).
+        let is_absent = matches!(level.search(key, None), Search::Absent { pending: None, .. });
+        if !is_absent || !self.is_latest(level) {
+            return Ok(None);
+        }
+        caller.is_current().then_some(()).ok_or(Denied::Outdated)?;
+        vacancy.or_else(|| self.abandoned_slot(level, key)).map(Some).ok_or(Denied::Full)
+    }
+
+    /// The first slot on the path that forgets nothing. Failing that, if the newcomer of this weight
+    /// may evict, the lightest key's.
+    #[inline(always)]
+    fn vacancy<'a>(
+        &self,
+        level: &'a Level,
+        key: u64,
+        caller: &impl Caller,
+        evicts_for: Option<u64>,
+    ) -> Option<Vacancy<'a>> {
+        let mut lightest: Option<Vacancy<'a>> = None;
+        for first in level.path(key) {
+            let lines = [first, first ^ 1].map(|line| (line, level.lines().get(line)));
+            for (line, slots) in lines {
+                if let Some(slot) = slots?.slots_where(|slot| slot.tag().is_unused()).next() {
+                    return Some(Vacancy {
+                        found: Found { seen: slot.as_unused(), line },
+                        weight: 0,
+                    });
+                }
+            }
+            for (line, slots) in lines {
+                let slots = slots?;
+                let (mut slot, mut least, mut weightless) = (&slots.0[0], KEPT, 0);
+                for other in &slots.0 {
+                    let weight = weight_of(&other.read_halves(), caller);
+                    slot = select_unpredictable(weight < least, other, slot);
+                    (least, weightless) =
+                        (least.min(weight), weightless + usize::from(weight == 0));
+                }
+                if least > 0
+                    && (evicts_for.is_none() || lightest.is_some_and(|it| it.weight <= least))
+                {
+                    continue;
+                }
+                let seen = slot.read_halves();
+                let vacancy =
+                    Vacancy { found: Found { seen, line }, weight: weight_of(&seen, caller) };
+                if vacancy.weight == 0 {
+                    if evicts_for.is_some() && 2 * weightless >= LINE_SLOTS {
+                        self.set_crowded(false);
+                    }
+                    return Some(vacancy);
+                } else if evicts_for.is_some() && vacancy.weight != KEPT {
+                    lightest = Some(vacancy);
+                }
+            }
+            // In a flood, a search of the whole path would only find another key as light.
+            if lightest.is_some_and(|it| Some(it.weight) <= evicts_for) && self.is_crowded() {
+                break;
+            }
+        }
+        lightest
+    }
+
+    /// As a last resort, the slot of an insert that has been pending while very many others began:
+    /// its thread is frozen, or its process dead.
+    #[cold]
+    fn abandoned_slot<'a>(&self, level: &'a Level, key: u64) -> Option<Vacancy<'a>> {
+        let lines = level.path(key).flat_map(|first| [first, first ^ 1]);
+        let slots = |line: usize| {
+            let slots = level.lines().get(line).into_iter().flat_map(|slots| &slots.0);
+            slots.map(move |slot| Found { seen: slot.read(), line })
+        };
+        let is_abandoned = |found: &Found<'_>| {
+            let (number, shard) = (found.seen.word >> 8, found.seen.word as u8);
+            found.seen.is_pending()
+                && !found.seen.is_frozen()
+                && self.counters.get(usize::from(shard)).is_none_or(|counters| {
+                    counters.begin_write().number.wrapping_sub(number) > ABANDONED_AFTER
+                })
+        };
+        lines.flat_map(slots).find(is_abandoned).map(|found| Vacancy { found, weight: 0 })
+    }
+
+    #[inline(always)]
+    fn claim<'a>(
+        &self,
+        level: &'a Level,
+        Vacancy { found, weight }: Vacancy<'a>,
+        (key, write): (u64, &Write<'_>),
+        caller: &impl Caller,
+    ) -> Option<Found<'a>> {
+        let (counters, shard) = self.counters();
+        if weight == 0 && found.seen.is_live() {
+            caller.forget(found.seen.entry());
+        }
+        let is_at_home = found.line / 2 == level.home(key) / 2;
+        if !is_at_home {
+            level.count_overflow(key, found.line, 1);
+        }
+        let Some(seen) = found.seen.claim(key, write.number << 8 | shard as u64) else {
+            level.count_overflow(key, found.line, -1);
+            return None;
+        };
+        if !found.seen.is_vacant() {
+            level.count_overflow(level.key_of(&found), found.line, -1);
+        }
+        if weight > 0 {
+            counters.count_eviction();
+        }
+        Some(Found { seen, ..found })
+    }
+
+    /// The second search (T4). A live twin wins. Of two pending slots the first in order goes on,
+    /// whoever began it.
+    #[inline(always)]
+    fn outlast_twins<'a>(
+        &'a self,
+        key: u64,
+        mut ours: Claim<'a>,
+        caller: &'a impl Caller,
+    ) -> Option<Claim<'a>> {
+        loop {
+            // Of two threads that each publish a pending slot and then search, at least one sees
+            // the other's. The same holds between an insert and the start of growth (G4).
+            fence_after_write();
+            let skipped = Some(ours.found.seen.slot);
+            let mut twin = match ours.level.search(key, skipped) {
+                Search::Absent { pending, .. } if ours.table.is_latest(ours.level) => {
+                    Ok(pending.map(|found| Claim { found, ..ours }))
+                }
+                _ => Err(()),
+            };
+            if let (Ok(None), Some(others)) = (twin, caller.other_tables()) {
+                twin = twin_elsewhere(key, ours.table, others.chain([self]));
+            }
+            match twin {
+                Ok(None) => return Some(ours),
+                Ok(Some(twin)) if twin.order() < ours.order() => {
+                    std::mem::replace(&mut ours, twin).cancel(key);
+                }
+                // If this fails the twin may have gone live, which the next search shows.
+                Ok(Some(twin)) => twin.cancel(key),
+                Err(()) => {
+                    ours.cancel(key);
+                    return None;
+                }
+            }
+        }
+    }
+
+    fn is_crowded(&self) -> bool {
+        // Relaxed, here and below: it only says how far a search for a slot goes.
+        self.status[IS_CROWDED].load(Ordering::Relaxed) != 0
+    }
+
+    #[inline]
+    fn set_crowded(&self, is_crowded: bool) {
+        if self.is_crowded() != is_crowded {
+            self.status[IS_CROWDED].store(is_crowded.into(), Ordering::Relaxed);
+        }
+    }
+
+    /// Whether the level is crowded with keys in debt. Hashes are even, so its first lines will do.
+    #[cold]
+    fn sample_load(&self, level: &Level, caller: &impl Caller) -> bool {
+        let lines = &level.lines()[..level.lines().len().min(SAMPLED_LINES)];
+        let slots = lines.iter().flat_map(|line| &line.0);
+        let in_debt = slots.filter(|slot| weight_of(&slot.read_halves(), caller) > 0).count();
+        let is_crowded = 100 * in_debt >= CROWDED_PERCENT * lines.len() * LINE_SLOTS;
+        self.set_crowded(is_crowded && self.size.rows(level.number + 1).is_none());
+        is_crowded
+    }
+}
+
+/// The writes that may begin on an insert's counters before a full table takes its slot. Each
+/// newcomer that is refused because of the slot is one, so even an idle table gets it back.
+const ABANDONED_AFTER: u64 = 64;
+
+/// A pending slot of the key in any of `tables` but `searched`. It is an error if one has it live.
+#[inline(never)]
+fn twin_elsewhere<'a>(
+    key: u64,
+    searched: &Table,
+    tables: impl Iterator<Item = &'a Table>,
+) -> Result<Option<Claim<'a>>, ()> {
+    for table in tables.filter(|table| !std::ptr::eq(*table, searched)) {
+        match table.search(key, None) {
+            Some((_, Search::Live(_))) => return Err(()),
+            Some((level, Search::Absent { pending: Some(found), .. })) => {
+                return Ok(Some(Claim { table, level, found }));
+            }
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+/// Copies a key to the next level. It takes only vacant slots, and never starts more growth.
+struct Copier;
+
+impl Caller for Copier {
+    const MAY_GROW: bool = false;
+
+    fn weight(&self, _: Entry) -> u64 {
+        KEPT
     }
 }

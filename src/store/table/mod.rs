@@ -1,325 +1,331 @@
-//! The lock-free table: a fixed array of cache-padded buckets, and shards of counters.
+//! The lock-free table: a map from 56-bit keys to entries, which grows or keeps one size.
 //!
-//! A slot is a tag and a word. The tag is 56 bits of a key's hash and the slot's generation. The
-//! word is `FREE`, `TAKEN`, `PENDING` or *live*: a payload that only the caller understands. Comments
-//! cite these invariants; `docs/design.md` argues them.
+//! ```text
+//! table   the latest of its levels, each twice as large as the one before
+//! level   | shard 0 | shard 1 | ... | shard 31 |      a key's top 5 bits pick its shard
+//! shard   | bucket | bucket | ... |                   its path has up to 16 of these
+//! bucket  | slot slot slot slot | slot slot slot slot |   two cache lines
+//! slot    | key, id | word |                          16 bytes, changed by one CAS
+//! ```
 //!
-//! - **T1.** A tag changes only while its word is `TAKEN`, by the thread that took it, and always
-//!   gets the next generation.
-//! - **T2.** A live word is its payload XOR a mix of the whole tag, so a CAS on the word also
-//!   proves that the slot is still the same key's.
-//! - **T3.** A word is believed only if the same tag was loaded before and after it.
-//! - **T4.** A key has at most one live slot. `PENDING` becomes live only after a scan of both
-//!   buckets, made after a `SeqCst` fence, found no twin.
-//! - **T5.** No slot holds the same `PENDING` word twice.
-//! - **T6.** Any thread can finish or cancel a `PENDING` insert, and none waits for a `TAKEN` slot.
-//! - **T7.** A key never evicts its own debt.
-//! - **T8.** A slot's fingerprint is set while it is `TAKEN`, so a `PENDING` or live slot matches.
+//! Comments cite these invariants, and `docs/design.md` argues them.
+//!
+//! - **T1.** A slot changes only as a whole, so a CAS proves its key, its id and its word at once.
+//! - **T2.** A slot that has been used never looks unused again, and a newcomer takes the first
+//!   unused slot on its path before any other in that bucket or beyond.
+//! - **T3.** While a key lies past a bucket of its path, that bucket's mark counts it.
+//! - **T4.** A key has at most one live slot, in all of a limiter's tables together.
+//! - **T5.** No slot holds the same pending insert twice, and any thread can finish or cancel one.
+//! - **T6.** A key never evicts itself.
+//!
+//! The invariants of growth, G1 to G4, are in `growth.rs`.
 
-mod fingerprints;
+mod counters;
+mod growth;
 mod insert;
+mod level;
+mod numbers;
+mod size;
 mod slot;
-mod update;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicPtr;
 
-use crossbeam_utils::CachePadded;
+use once_cell::race::OnceBox;
 
+use super::memory::{Array, Memory};
 use crate::error::{Error, ErrorKind};
-use crate::sync::{AtomicU64, Ordering, hint, thread_number};
-use fingerprints::{Fingerprints, Lanes};
-pub(crate) use insert::Vacancy;
+use crate::sync::{AtomicU64, Ordering, hint, thread_number, until_done};
+pub(crate) use counters::{Counters, Totals};
 pub use insert::WhenFull;
-#[cfg(any(feature = "tiers", feature = "save"))]
-pub(crate) use slot::recoverable;
-use slot::{Bucket, SLOTS, Word, home_lane};
-pub(crate) use slot::{SlotId, Snapshot};
-pub(crate) use update::Updated;
+use level::{Found, Level, Search};
+pub(crate) use numbers::{Plain, Updated};
+pub(crate) use size::{KEY_MASK, SHORT_KEY_MASK, Size};
+use size::{LEVELS, MOST_KEYS};
+use slot::Tag;
+pub(crate) use slot::{Entry, IDS, Id, Snapshot};
 
-/// Just under two slots per key, which keeps both of a key's buckets from filling with all but
-/// negligible odds, and leaves room for the fingerprints within 34 bytes.
-const SLOTS_PER_32_KEYS: usize = 63;
-/// At most an eighth of a byte per key.
-const BUCKETS_PER_SHARD: usize = 256;
-/// Enough that running threads seldom count on one cache line.
-const MOST_SHARDS: usize = 256;
-/// 128 GB of buckets. Anything larger is a mistake that an overcommitting kernel might grant.
-const MOST_KEYS: usize = u32::MAX as usize;
-
-/// What a table or log has counted. All are `Relaxed`: they publish nothing.
-#[derive(Default)]
-pub(crate) struct Counters {
-    /// Also the source of nonces (T5).
-    pub claims: AtomicU64,
-    pub cancelled: AtomicU64,
-    pub early_evictions: AtomicU64,
-    pub refusals: AtomicU64,
+/// What to do with a key's entry.
+#[derive(Clone, Copy)]
+pub(crate) enum Change {
+    None,
+    Put(Entry),
+    Remove,
 }
 
-impl Counters {
-    /// Adds one and returns the count before.
-    #[inline]
-    pub(crate) fn bump(counter: &AtomicU64) -> u64 {
-        counter.fetch_add(1, Ordering::Relaxed)
+/// Why an update was not made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Denied {
+    /// The key is new, and there is no room for it.
+    Full,
+    /// See [`Caller::is_current`].
+    Outdated,
+}
+
+/// The weight of an entry that must stay.
+pub(crate) const KEPT: u64 = u64::MAX;
+
+/// What the table needs to know from whoever updates it.
+pub(crate) trait Caller {
+    const MAY_GROW: bool = true;
+
+    /// What taking another key's slot would forget: 0 for nothing, [`KEPT`] if that is not allowed.
+    fn weight(&self, entry: Entry) -> u64;
+
+    /// If a full table may evict, the weight that the newcomer will have.
+    #[inline(always)]
+    fn evicts_for(&self) -> Option<u64> {
+        None
+    }
+
+    /// Called before an entry of no weight loses its slot.
+    #[inline(always)]
+    fn forget(&self, _entry: Entry) {}
+
+    /// Whether the ids that the caller knows still mean what they did.
+    #[inline(always)]
+    fn is_current(&self) -> bool {
+        true
+    }
+
+    /// The other tables in which the key may be, if there can ever be any.
+    #[inline(always)]
+    fn other_tables(&self) -> Option<impl Iterator<Item = &Table>> {
+        None::<std::iter::Empty<_>>
     }
 }
 
-/// Where in its first bucket a key is looked for first. A wrong one costs only time.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Lane(usize);
-
-/// What a sweep does with one live slot.
-pub(crate) enum Swept {
-    Keep,
-    Replace(u64),
-    Free,
-}
+/// The words of `Table::status`.
+const PROGRESS: usize = 0;
+const IS_CROWDED: usize = 1;
 
 pub(crate) struct Table {
-    buckets: Box<[CachePadded<Bucket>]>,
-    /// As many as there are buckets.
-    fingerprints: Box<[Fingerprints]>,
-    /// Whether a bucket has ever been crowded. Until then nearly every key is in its home lane, and
-    /// going there is quicker than reading the fingerprints. Relaxed: either way finds the key.
-    has_been_crowded: AtomicBool,
+    /// One of `levels`: the latest that this process has seen.
+    latest: AtomicPtr<Level>,
+    status: Array<AtomicU64>,
     /// A power of two of them.
-    shards: Box<[CachePadded<Counters>]>,
+    counters: Array<Counters>,
+    /// None is freed before the table is, so a stalled thread can still read its own.
+    levels: [OnceBox<Level>; LEVELS],
+    size: Size,
+    memory: Memory,
+    /// Orders the tables of one limiter.
+    rank: u64,
 }
 
 impl Table {
-    /// Allocates and touches all the memory that the table will ever use.
-    pub(crate) fn new(max_keys: usize) -> Result<Self, Error> {
-        // Every key needs two different buckets.
-        let buckets = max_keys.saturating_mul(SLOTS_PER_32_KEYS).div_ceil(32 * SLOTS).max(2);
+    /// A table in this process's memory, which stands alone.
+    pub(crate) fn new(size: Size) -> Result<Self, Error> {
+        Self::in_memory(size, Memory::Heap, 0)
+    }
+
+    /// One with `max_keys` takes and touches all the memory that it will ever use.
+    pub(crate) fn in_memory(size: Size, memory: Memory, rank: u64) -> Result<Self, Error> {
         let allocate = || {
-            Some(Self {
-                buckets: filled((max_keys <= MOST_KEYS).then_some(buckets)?)?,
-                fingerprints: filled(buckets)?,
-                has_been_crowded: AtomicBool::new(false),
-                shards: filled(1 << (buckets / BUCKETS_PER_SHARD).clamp(1, MOST_SHARDS).ilog2())?,
-            })
+            let (status, counters) = (memory.array(0, 2)?, memory.array(1, size.counter_shards())?);
+            let (latest, levels) = (AtomicPtr::default(), Default::default());
+            let table = Self { latest, status, counters, levels, size, memory, rank };
+            let first = table.level(0)?;
+            table.set_latest(first);
+            if size.max_keys.is_some() {
+                first.touch();
+            } else if cfg!(dripgate_loom) {
+                // loom does not see a `OnceBox`, so it would take a later level for a data race.
+                (1..LEVELS).try_for_each(|number| table.level(number).map(drop))?;
+            }
+            Some(table)
         };
         allocate().ok_or_else(|| {
-            let message = format!(
-                "cannot allocate a table for max_keys {max_keys}: it takes about 34 bytes per key, \
-                 for at most {MOST_KEYS} keys; try a smaller one, such as 1000000"
-            );
+            let message = match size.max_keys {
+                Some(max_keys) => format!(
+                    "cannot allocate a table for max_keys {max_keys}: it takes about 34 bytes per \
+                     key, for at most {MOST_KEYS} keys; try a smaller one, such as 1000000"
+                ),
+                None => "there is no memory for a table".into(),
+            };
             Error::new(ErrorKind::OutOfMemory, message)
         })
     }
 
-    /// Maps a hash evenly onto `0..range` by its high bits.
-    #[inline(always)]
-    fn scale(hash: u64, range: usize) -> usize {
-        ((u128::from(hash) * range as u128) >> 64) as usize
+    /// `None` if the table does not grow that far, or there is no memory.
+    fn level(&self, number: usize) -> Option<&Level> {
+        let allocate = || Level::new(&self.size, number, &self.memory).map(Box::new).ok_or(());
+        self.levels.get(number)?.get_or_try_init(allocate).ok()
     }
 
     #[inline(always)]
-    fn first_bucket(&self, hash: u64) -> usize {
-        Self::scale(hash, self.buckets.len())
+    #[allow(unsafe_code)]
+    fn latest(&self) -> &Level {
+        // SAFETY: it has pointed to a box in `levels` since `in_memory`, and those outlive `&self`.
+        // Acquire: shows the level's fields.
+        unsafe { &*self.latest.load(Ordering::Acquire) }
     }
 
-    /// Never the first bucket, and chosen by other bits.
-    #[inline(always)]
-    fn second_bucket(&self, hash: u64) -> usize {
-        let count = self.buckets.len();
-        let index = self.first_bucket(hash) + 1 + Self::scale(hash << 28, count - 1);
-        if index < count { index } else { index - count }
+    fn set_latest(&self, level: &Level) {
+        // Release: pairs with `latest`. If a stalled thread puts an older one back, the next search
+        // that misses puts it right.
+        self.latest.store(std::ptr::from_ref(level).cast_mut(), Ordering::Release);
     }
 
+    /// This thread's counters, and their index.
     #[inline(always)]
-    fn bucket(&self, index: usize) -> Option<&Bucket> {
-        self.buckets.get(index).map(|padded| &**padded)
+    fn counters(&self) -> (&Counters, usize) {
+        let index = thread_number() & (self.counters.len() - 1);
+        (&self.counters[index], index)
     }
 
+    /// Starts loading the key's home line.
     #[inline(always)]
-    fn is_crowded(&self) -> bool {
-        self.has_been_crowded.load(Ordering::Relaxed)
-    }
-
-    /// The lanes of a bucket that may be the key's.
-    #[inline(always)]
-    fn candidates(&self, index: usize, hash: u64) -> impl Iterator<Item = usize> {
-        self.fingerprints.get(index).map_or(Lanes::NONE, |it| it.matching(hash))
-    }
-
-    /// Starts loading the bucket in which the key most likely is.
-    #[inline(always)]
-    pub(crate) fn prefetch(&self, hash: u64) {
-        self.bucket(self.first_bucket(hash)).into_iter().for_each(Bucket::prefetch);
-    }
-
-    /// Where in its first bucket, which should have arrived by now, the key seems to be. That spares
-    /// a batch the fingerprints' cache line. If it is not there, starts loading the second.
-    #[inline(always)]
-    pub(crate) fn scout(&self, hash: u64) -> Lane {
-        let (first, second) = (self.first_bucket(hash), self.second_bucket(hash));
-        let lanes = self.bucket(first).map_or(0, |bucket| bucket.tagged_lanes(hash));
-        if lanes == 0 {
-            self.bucket(second).into_iter().for_each(Bucket::prefetch);
+    pub(crate) fn prefetch(&self, key: u64) {
+        let level = self.latest();
+        if let Some(line) = level.lines().get(level.home(key)) {
+            hint::prefetch(line);
         }
-        Lane(lanes.trailing_zeros() as usize % SLOTS)
     }
 
-    /// The key's live slot. A slot never moves, so a miss means that the key had none at some
-    /// instant during the search.
+    /// The key's slot, if it is in its home bucket and has this id. A miss proves nothing, and a hit
+    /// has to be proved by a change or by [`Snapshot::is_unchanged`]. Only charge through it (G3).
     #[inline(always)]
-    pub(crate) fn find(&self, hash: u64) -> Option<Snapshot<'_>> {
-        self.or_anywhere(self.find_likeliest(hash), hash)
-    }
-
-    /// [`find`](Self::find), looking first in the lane that [`scout`](Self::scout) gave.
-    #[inline(always)]
-    pub(crate) fn find_from(&self, hash: u64, Lane(lane): Lane) -> Option<Snapshot<'_>> {
-        let read =
-            |index, lane| self.bucket(index)?.try_read(index, lane).filter(|it| it.holds(hash));
-        if let found @ Some(_) = read(self.first_bucket(hash), lane) {
-            return found;
+    pub(crate) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
+        let (level, tag) = (self.latest(), Tag::new(key, id));
+        let home = level.home(key);
+        let (line, other) = (level.lines().get(home)?, level.lines().get(home ^ 1)?);
+        let seen = line.select(tag).read_halves();
+        if seen.tag == tag {
+            return Some(seen);
         }
         hint::rarely();
-        let second = self.second_bucket(hash);
-        let lane = self.bucket(second)?.tagged_lanes(hash).trailing_zeros() as usize % SLOTS;
-        self.or_anywhere(read(second, lane), hash)
+        let seen = (!seen.tag.is_unused()).then(|| other.select(tag).read_halves())?;
+        (seen.tag == tag).then_some(seen)
     }
 
+    /// The key's entry.
     #[inline(always)]
-    fn or_anywhere<'a>(&'a self, found: Option<Snapshot<'a>>, hash: u64) -> Option<Snapshot<'a>> {
-        if found.is_some() {
-            return found;
+    pub(crate) fn get(&self, key: u64) -> Option<Entry> {
+        let level = self.latest();
+        if level.is_settled()
+            && let Some(line) = level.lines().get(level.home(key))
+        {
+            let (mut ours, unused) = line.search(key);
+            match ours.next().map(slot::Slot::read) {
+                None if !unused.is_empty() => return None,
+                Some(seen) if seen.tag.is_for(key) && seen.is_live() && !seen.is_frozen() => {
+                    return Some(seen.entry());
+                }
+                _ => hint::rarely(),
+            }
         }
-        hint::rarely();
-        self.find_anywhere(hash)
+        self.find(key).map(|(_, found)| found.seen.entry())
     }
 
-    /// One look at one slot. A miss proves nothing.
-    #[inline(always)]
-    pub(crate) fn find_likeliest(&self, hash: u64) -> Option<Snapshot<'_>> {
-        let index = self.first_bucket(hash);
-        let bucket = self.bucket(index)?;
-        let lane = if self.is_crowded() {
-            bucket.prefetch();
-            self.candidates(index, hash).next()?
-        } else {
-            home_lane(hash)
-        };
-        bucket.try_read(index, lane).filter(|snapshot| snapshot.holds(hash))
-    }
-
-    /// [`find`](Self::find), for a key that was not in its likeliest slot.
-    #[inline(always)]
-    pub(crate) fn find_anywhere(&self, hash: u64) -> Option<Snapshot<'_>> {
-        if self.is_crowded() {
-            // The key or its victim may be there, and it can arrive together with the first.
-            self.bucket(self.second_bucket(hash))?.prefetch();
+    #[inline(never)]
+    fn find(&self, key: u64) -> Option<(&Level, Found<'_>)> {
+        match self.search(key, None)? {
+            (level, Search::Live(found)) => Some((level, found)),
+            _ => None,
         }
-        self.first_match(hash, None, |snapshot| snapshot.holds(hash))
     }
 
-    /// The first slot of the key's two buckets, but for `skipped`, that is `wanted`.
+    /// What the latest level holds of the key, which is never [`Search::Frozen`]. `None` only if
+    /// another process has grown the table and this one cannot map that level.
     #[inline(always)]
-    fn first_match(
+    fn search(&self, key: u64, skipped: Option<&slot::Slot>) -> Option<(&Level, Search<'_>)> {
+        loop {
+            let level = self.level_for(key)?;
+            match level.search(key, skipped) {
+                found @ Search::Live(_) => return Some((level, found)),
+                absent @ Search::Absent { .. } if self.is_latest(level) => {
+                    return Some((level, absent));
+                }
+                // Only a damaged file has a frozen slot in its latest level.
+                _ if self.is_latest(level) => return None,
+                _ => {}
+            }
+        }
+    }
+
+    /// Has `decide` choose what becomes of the key's entry, and makes that change as one step. It
+    /// is called again whenever another thread got in first, so it must change nothing itself.
+    #[inline(always)]
+    pub(crate) fn update<R>(
         &self,
-        hash: u64,
-        skipped: Option<usize>,
-        wanted: impl Fn(&Snapshot<'_>) -> bool,
-    ) -> Option<Snapshot<'_>> {
-        for index in [self.first_bucket(hash), self.second_bucket(hash)] {
-            for slot in self.candidates(index, hash).map(|lane| index * SLOTS + lane) {
-                if Some(slot) != skipped
-                    && let Some(found) = self.read(slot).filter(&wanted)
-                {
-                    return Some(found);
-                }
-            }
-        }
-        None
+        key: u64,
+        caller: &impl Caller,
+        mut decide: impl FnMut(Option<Entry>) -> (Change, R),
+    ) -> Result<R, Denied> {
+        until_done(
+            #[inline(always)]
+            || self.try_update(key, caller, &mut decide).transpose(),
+        )
     }
 
+    /// `None` if it lost a race.
     #[inline(always)]
-    fn read(&self, slot: usize) -> Option<Snapshot<'_>> {
-        Some(self.bucket(slot / SLOTS)?.read(slot / SLOTS, slot % SLOTS))
-    }
-
-    /// The slot that was charged earlier, if it is still live under the same tag.
-    #[inline]
-    pub(crate) fn revisit(&self, SlotId { slot, tag }: SlotId) -> Option<Snapshot<'_>> {
-        self.read(slot).filter(|snapshot| snapshot.tag == tag && snapshot.word() == Word::Live)
-    }
-
-    /// Forgets the key.
-    pub(crate) fn remove(&self, hash: u64) {
-        while self.find(hash).is_some_and(|snapshot| !snapshot.free()) {}
-    }
-
-    /// Offers every live payload to `revise`, and cancels every pending insert.
-    pub(crate) fn sweep(&self, revise: impl Fn(u64) -> Swept) {
-        for (index, lane, bucket) in self.slots() {
-            loop {
-                let snapshot = bucket.read(index, lane);
-                let done = match snapshot.word() {
-                    Word::Free | Word::Taken => true,
-                    Word::Pending => self.cancel(&snapshot),
-                    Word::Live => match revise(snapshot.payload()) {
-                        Swept::Keep => true,
-                        Swept::Replace(payload) => snapshot.replace(payload),
-                        Swept::Free => snapshot.free(),
-                    },
-                };
-                if done {
-                    break;
-                }
+    fn try_update<R>(
+        &self,
+        key: u64,
+        caller: &impl Caller,
+        decide: &mut impl FnMut(Option<Entry>) -> (Change, R),
+    ) -> Result<Option<R>, Denied> {
+        let (level, search) = self.search(key, None).ok_or(Denied::Full)?;
+        let (found, is_elsewhere) = match search {
+            Search::Live(found) => (Some((level, found)), false),
+            _ => (caller.other_tables().and_then(|mut all| all.find_map(|it| it.find(key))), true),
+        };
+        caller.is_current().then_some(()).ok_or(Denied::Outdated)?;
+        let (change, result) = decide(found.map(|(_, found)| found.seen.entry()));
+        let is_done = match (found, change) {
+            (_, Change::None) | (None, Change::Remove) => true,
+            (None, Change::Put(entry)) => {
+                return self.insert((level, search), (key, entry, result), caller, decide);
             }
-        }
+            (Some((level, found)), Change::Remove) => level.vacate(key, &found),
+            // With nothing to bring along, the key can move to the table where it belongs.
+            (Some((level, found)), _) if is_elsewhere && caller.weight(found.seen.entry()) == 0 => {
+                caller.forget(found.seen.entry());
+                level.vacate(key, &found);
+                false
+            }
+            (Some((_, Found { seen, .. })), Change::Put(entry)) if entry.id == seen.entry().id => {
+                seen.replace_word(entry.word)
+            }
+            (Some((_, Found { seen, .. })), Change::Put(entry)) => {
+                let _write = self.counters().0.begin_write();
+                caller.is_current().then_some(()).ok_or(Denied::Outdated)?;
+                seen.replace(key, entry)
+            }
+        };
+        Ok(is_done.then_some(result))
     }
 
-    /// Every live payload, each read at its own instant.
-    pub(crate) fn payloads(&self) -> impl Iterator<Item = u64> {
-        self.live().map(|snapshot| snapshot.payload())
+    /// Each key with its entry, each read at its own instant. A key that is there all along comes
+    /// once. If the table grows meanwhile, its entry may be the one that it had then.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (u64, Entry)> {
+        self.finish_growing().into_iter().flat_map(|level| {
+            let lines = level.lines().iter().enumerate();
+            lines
+                .flat_map(|(line, slots)| {
+                    slots.0.iter().map(move |it| Found { seen: it.read(), line })
+                })
+                .filter(|found| found.seen.is_live())
+                .map(|found| (level.key_of(&found), found.seen.entry()))
+        })
     }
 
-    /// The same with each key's hash, in a table whose hashes are [`recoverable`].
-    #[cfg(any(feature = "tiers", feature = "save"))]
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.live().map(|snapshot| (snapshot.hash(), snapshot.payload()))
+    /// Whether every write that gives a slot a new id, and that began before this call, has ended.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.counters.iter().all(Counters::is_idle)
     }
 
-    fn live(&self) -> impl Iterator<Item = Snapshot<'_>> {
-        self.slots()
-            .map(|(index, lane, bucket)| bucket.read(index, lane))
-            .filter(|snapshot| snapshot.word() == Word::Live)
+    pub(crate) fn count_refusal(&self) {
+        self.counters().0.count_refusal();
     }
 
-    fn slots(&self) -> impl Iterator<Item = (usize, usize, &Bucket)> {
-        let buckets = self.buckets.iter().enumerate();
-        buckets.flat_map(|(index, bucket)| (0..SLOTS).map(move |lane| (index, lane, &**bucket)))
-    }
-
-    /// Bumps a counter, and returns a number that no other bump of such a counter returns. Each
-    /// thread keeps to one shard, whose cache line then stays with its core.
-    #[inline]
-    fn count(&self, counter: impl FnOnce(&Counters) -> &AtomicU64) -> u64 {
-        let index = thread_number() & (self.shards.len() - 1);
-        let before = self.shards.get(index).map_or(0, |shard| Counters::bump(counter(shard)));
-        before.wrapping_mul(self.shards.len() as u64) + index as u64
-    }
-
-    pub(crate) fn counters(&self) -> impl Iterator<Item = &Counters> {
-        self.shards.iter().map(|padded| &**padded)
+    pub(crate) fn add_counts_to(&self, totals: &mut Totals) {
+        self.counters.iter().for_each(|counters| counters.add_to(totals));
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>()
-            + size_of_val(&*self.buckets)
-            + size_of_val(&*self.fingerprints)
-            + size_of_val(&*self.shards)
+        let levels = self.levels.iter().filter_map(OnceBox::get).map(Level::bytes);
+        size_of::<Self>() + size_of_val(&*self.counters) + levels.sum::<usize>()
     }
-}
-
-/// `count` default values, written out so that no page of them faults later.
-fn filled<T: Default>(count: usize) -> Option<Box<[T]>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(count).ok()?;
-    hint::advise_huge_pages(values.spare_capacity_mut());
-    values.resize_with(count, T::default);
-    Some(values.into_boxed_slice())
 }

@@ -33,7 +33,10 @@ impl Replay {
         let clock = ManualClock::new();
         clock.set(Duration::from_nanos(time));
         let policies = args.policies.iter().map(|&policy| {
-            let builder = Limiter::builder(policy).max_keys(args.max_keys).clock(clock.clone());
+            let mut builder = Limiter::builder(policy).clock(clock.clone());
+            if let Some(max_keys) = args.max_keys {
+                builder = builder.max_keys(max_keys);
+            }
             builder.build().map(Limits::Policy).map_err(|error| error.to_string())
         });
         let tiers = files.into_iter().map(|TierFile { name, tiers }| {

@@ -1,0 +1,185 @@
+//! Calls on a count that has an account, or that open one.
+
+use super::Account;
+use super::queue::Queue;
+use crate::algorithm::ledger::Withdrawn;
+use crate::algorithm::{Figures, Outcome, Patience, Request};
+use crate::decision::Decision;
+use crate::engine::decide::{Decided, Effect};
+use crate::engine::record::Site;
+use crate::engine::refund::Lowering;
+use crate::engine::wait_queue::{Wakeups, new_ticket};
+use crate::engine::word::Stop;
+use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
+
+impl Engine {
+    /// Decides on the count as a check would, and brings the ledger up to that charge. The caller
+    /// then enters it in the ledger, or has the account served to take it off the word again.
+    pub(super) fn decide_locked(
+        &self,
+        account: &mut Account,
+        plan: &Plan,
+        call: Call,
+        wakeups: &mut Wakeups,
+    ) -> Result<Decided, Stop> {
+        let decided = self.decide_stored(account.count(plan), call)?;
+        let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
+        account.is_flagged = true;
+        if plan.is_bucket() {
+            let word = self.observe(account, found, wakeups);
+            self.follow_rate(account, word, &before, after);
+        } else {
+            account.plan = before.plan;
+            account.layers().follow(before.total());
+        }
+        Ok(decided)
+    }
+
+    /// What the count alone says to a peek.
+    pub(super) fn peek_locked(&self, account: &Account, key: Key, cost: u64) -> Decision {
+        loop {
+            let plan = self.plan(key);
+            let plan = if plan.salt == account.plan.salt {
+                plan
+            } else {
+                Plan { version: plan.version, ..account.plan }
+            };
+            match self
+                .decide_stored(account.count(&plan), Call::with(Effect::Peek, Request::check(cost)))
+            {
+                Ok(decided) => return decided.decision,
+                Err(Stop::Full) => return Decision::table_full(plan.params.capacity),
+                Err(_) => {}
+            }
+        }
+    }
+
+    pub(in crate::engine) fn decide_in_account(
+        &self,
+        account: &mut Account,
+        (key, plan): (Key, &Plan),
+        mut call: Call,
+        wakeups: &mut Wakeups,
+    ) -> Result<Admitted, Stop> {
+        let had_turns = account.has_turns();
+        if had_turns || account.has_waiters() {
+            self.serve_after(account, wakeups, |account, bucket, _| {
+                let (Some(ledger), Some(bucket)) = (&account.ledger, bucket) else { return };
+                // The word counts a gap as taken, so by itself it might call the queue full.
+                if let Request::Reserve { cost, patience } = &mut call.request
+                    && call.effect == Effect::Receipt
+                    && !account.has_waiters()
+                    && ledger.gap_for(0, *cost, bucket).is_some()
+                    && bucket.gives_turns(*cost, *patience)
+                {
+                    *patience = Patience::Until(u64::MAX);
+                }
+            });
+        }
+        if let Some(refusal) = self.spare_waiters(account, (key, plan), &mut call, wakeups) {
+            return Ok(Admitted::uncharged(key, plan, refusal));
+        }
+        let Decided { mut decision, cost, time, before, after, .. } =
+            self.decide_locked(account, plan, call, wakeups)?;
+        let mut site = Site::Nowhere;
+        if call.charges() && cost > 0 && after.is_some() {
+            let units = if plan.is_bucket() { before.bucket().units(cost) } else { cost.into() };
+            let (waiting, head) =
+                (account.waiting_cost(), account.queue.as_deref().and_then(Queue::head));
+            site = match (call.effect, &mut account.ledger) {
+                (Effect::Receipt, Some(ledger)) if !decision.delay().is_zero() => {
+                    let (bucket, head) = (before.bucket(), head.map(|(head, _)| head));
+                    let (ticket, start) =
+                        ledger.reserve(new_ticket(), cost, (head, waiting), &bucket);
+                    if had_turns {
+                        self.serve(account, wakeups);
+                        let turn = bucket.turn_from(start, cost).unwrap_or(u64::MAX);
+                        let standing = self.peek_locked(account, key, 0).figures();
+                        let delay = turn.saturating_sub(bucket.now());
+                        decision = Decision::new(Outcome::Allowed, Figures { delay, ..standing });
+                    }
+                    Site::Reserved(ticket)
+                }
+                (Effect::Receipt, _) => Site::Layer { serial: account.layers().push(units), time },
+                _ => {
+                    // A bucket's debt can have stopped growing.
+                    let added = |after| i128::from(after) - i128::from(before.bucket().full_at);
+                    account.layers().add(after.filter(|_| plan.is_bucket()).map_or(units, added));
+                    Site::Count { time }
+                }
+            };
+        }
+        let is_plain_charge = matches!(call.request, Request::Charge(_));
+        if after.is_some() && account.has_waiters() && (is_plain_charge || plan.is_bucket()) {
+            // They wait for a charge, and the first of them may have a faster rate.
+            self.serve_anew(account, wakeups);
+        }
+        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) })
+    }
+
+    /// Closes a receipt that has an entry in its count's account, and gives back `tokens` of it.
+    pub(in crate::engine) fn close_receipt(&self, record: &ChargeRecord, tokens: u64) {
+        self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
+            match record.site {
+                Site::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
+                    account.layers().close(serial)
+                }
+                _ => self.lower_in_account(account, Lowering::Refund(record, tokens), wakeups),
+            }
+        });
+    }
+
+    /// Waiters and reserved turns keep their part of a bucket's debt.
+    pub(in crate::engine) fn lower_in_account(
+        &self,
+        account: &mut Account,
+        lowering: Lowering<'_>,
+        wakeups: &mut Wakeups,
+    ) {
+        if !account.plan.is_bucket() {
+            self.lower_window(account, lowering);
+            return self.serve_anew(account, wakeups);
+        }
+        self.serve_after(account, wakeups, |account, bucket, _| {
+            let (Some(ledger), Some(bucket)) = (&mut account.ledger, bucket) else { return };
+            let (record, tokens) = match lowering {
+                Lowering::Credit(tokens) => return ledger.credit(tokens, bucket),
+                Lowering::Refund(record, tokens) => (record, tokens),
+            };
+            let withdrawn = match record.site {
+                Site::Layer { serial, .. } => Withdrawn::Gone(serial),
+                Site::Reserved(ticket) => ledger.withdraw(ticket, record.cost - tokens, bucket),
+                Site::Count { time } => {
+                    // Its layer is not known. Taken from the bottom, it leaves no receipt too much.
+                    let owed = bucket.surely_owed((record.cost, time), &record.policy, tokens);
+                    return ledger.layers.remove(owed.into());
+                }
+                Site::Nowhere | Site::Waiting(_) => Withdrawn::Forgotten,
+            };
+            if let Withdrawn::Gone(serial) = withdrawn {
+                ledger.refund(serial, tokens, bucket);
+            }
+        });
+    }
+
+    fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
+        let total = |account: &Account| {
+            let peek = Call::with(Effect::Peek, Request::check(0));
+            self.on_own_count(account, |count| self.decide_stored(count, peek))
+                .map_or(0, |it| it.found.total())
+        };
+        let before = total(account);
+        account.layers().follow(before);
+        if let Lowering::Refund(ChargeRecord { site: Site::Layer { serial, .. }, .. }, tokens) =
+            &mut lowering
+        {
+            *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
+        }
+        self.on_own_count(account, |count| self.lower_stored(count, lowering));
+        let after = total(account);
+        match lowering {
+            Lowering::Credit(_) => account.layers().refill((before - after).max(0)),
+            Lowering::Refund(..) => account.layers().follow(after),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Where a table's arrays come from.
+
+pub(crate) use array::Array;
+
+use crate::sync::AtomicU64;
+
+/// A type that is nothing but atomic integers.
+///
+/// # Safety
+///
+/// Every pattern of bits is a value of the type, which needs no drop and is aligned to at most
+/// [`ALIGNMENT`]. Its default is all zeros.
+pub(crate) unsafe trait Atomics: Default + Sync {}
+
+// SAFETY: it is one atomic integer.
+unsafe impl Atomics for AtomicU64 {}
+
+/// Two cache lines, which processors fetch together.
+pub(crate) const ALIGNMENT: usize = 128;
+
+/// The source of one table's arrays.
+#[derive(Clone, Default)]
+pub(crate) enum Memory {
+    #[default]
+    Heap,
+}
+
+impl Memory {
+    /// The table's array of this `number`, which starts as zeros. `None` if there is no memory.
+    pub(super) fn array<T: Atomics>(&self, _number: usize, len: usize) -> Option<Array<T>> {
+        match self {
+            Self::Heap => Array::zeroed(len),
+        }
+    }
+}
+
+#[cfg(not(dripgate_loom))]
+mod array {
+    use std::alloc::{self, Layout};
+    use std::ops::Deref;
+    use std::ptr::NonNull;
+
+    use super::{ALIGNMENT, Atomics};
+    use crate::sync::hint;
+
+    /// The smallest page of any system.
+    const PAGE: usize = 4096;
+
+    pub(crate) struct Array<T> {
+        items: NonNull<[T]>,
+        _owner: Owner,
+    }
+
+    enum Owner {
+        Heap(NonNull<u8>, Layout),
+    }
+
+    // SAFETY: it owns its memory as a `Box` does, and lends only shared references to atomics.
+    unsafe impl<T: Atomics> Send for Array<T> {}
+    // SAFETY: as for `Send`.
+    unsafe impl<T: Atomics> Sync for Array<T> {}
+
+    impl<T: Atomics> Array<T> {
+        /// A large array costs nothing until its pages are touched, so no call pays for all of it.
+        pub(super) fn zeroed(len: usize) -> Option<Self> {
+            // Aligned by hand: asked for this alignment, the system's allocator writes every byte.
+            let bytes = len.checked_mul(size_of::<T>())?.checked_add(ALIGNMENT)?;
+            let layout = Layout::from_size_align(bytes, 1).ok()?;
+            // SAFETY: the layout is not empty.
+            let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+            // SAFETY: the allocation has `ALIGNMENT` bytes to spare.
+            let first = unsafe { start.add(start.addr().get().wrapping_neg() % ALIGNMENT) };
+            let items = NonNull::slice_from_raw_parts(first.cast(), len);
+            let array = Self { items, _owner: Owner::Heap(start, layout) };
+            hint::advise_huge_pages(&array);
+            Some(array)
+        }
+
+        /// An item from each page, the last included.
+        pub(crate) fn pages(&self) -> impl Iterator<Item = &T> {
+            self.iter().step_by(PAGE / size_of::<T>()).chain(self.last())
+        }
+    }
+
+    impl<T> Deref for Array<T> {
+        type Target = [T];
+
+        #[inline(always)]
+        fn deref(&self) -> &[T] {
+            // SAFETY: the owner keeps the aligned memory alive, and any bits are a `T`.
+            unsafe { self.items.as_ref() }
+        }
+    }
+
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            match *self {
+                // SAFETY: `zeroed` allocated it with this layout.
+                Self::Heap(start, layout) => unsafe { alloc::dealloc(start.as_ptr(), layout) },
+            }
+        }
+    }
+}
+
+/// loom's atomics have to be constructed.
+#[cfg(dripgate_loom)]
+mod array {
+    pub(crate) struct Array<T>(Box<[T]>);
+
+    impl<T: super::Atomics> Array<T> {
+        pub(super) fn zeroed(len: usize) -> Option<Self> {
+            Some(Self((0..len).map(|_| T::default()).collect()))
+        }
+
+        pub(crate) fn pages(&self) -> impl Iterator<Item = &T> {
+            std::iter::empty()
+        }
+    }
+
+    impl<T> std::ops::Deref for Array<T> {
+        type Target = [T];
+
+        fn deref(&self) -> &[T] {
+            &self.0
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! One array of a table: where in it a key can be, and the search for it.
+
+use super::size::Size;
+use super::slot::{Line, Slot, Snapshot, TAG_KEY_BITS};
+use crate::store::memory::{Array, Memory};
+use crate::sync::{AtomicU64, Ordering};
+
+/// The buckets on a key's path. At 63% load, all are full for under one newcomer in 10^12.
+const PATH_LENGTH: usize = 16;
+
+/// Each bucket has a mark: whether it has been moved, above a count of the keys that lie past it.
+const MARK_BITS: usize = 16;
+const MOVED: u64 = 1 << (MARK_BITS - 1);
+/// In a model, marks that share a word would multiply the executions.
+const MARKS_PER_WORD: usize = if cfg!(dripgate_loom) { 1 } else { 64 / MARK_BITS };
+
+#[inline(always)]
+fn scale(fraction: u64, range: usize) -> usize {
+    ((u128::from(fraction) * range as u128) >> 64) as usize
+}
+
+pub(super) struct Level {
+    /// Lines `2n` and `2n + 1` are bucket `n`.
+    lines: Array<Line>,
+    /// Brings the highest bit of a key that counts to the top of a word.
+    shift: u32,
+    /// Whether this process has seen that the level before has been moved whole. A stale zero only
+    /// costs time.
+    is_settled: AtomicU64,
+    marks: Array<AtomicU64>,
+    /// The buckets in each shard.
+    rows: usize,
+    pub number: usize,
+}
+
+/// A slot as it was seen, and the index of its line.
+#[derive(Clone, Copy)]
+pub(super) struct Found<'a> {
+    pub seen: Snapshot<'a>,
+    pub line: usize,
+}
+
+pub(super) enum Search<'a> {
+    Live(Found<'a>),
+    Absent {
+        /// An unfinished insert of the key.
+        pending: Option<Found<'a>>,
+        /// The first slot of the key's home bucket that has never been used.
+        unused: Option<Found<'a>>,
+    },
+    /// The key's slot is being moved to the next level.
+    Frozen,
+}
+
+impl Level {
+    pub(super) fn new(size: &Size, number: usize, memory: &Memory) -> Option<Self> {
+        let rows = size.rows(number)?;
+        let buckets = rows << size.shard_bits;
+        Some(Self {
+            lines: memory.array(2 * number + 2, 2 * buckets)?,
+            shift: u64::BITS - TAG_KEY_BITS - size.shard_bits,
+            is_settled: AtomicU64::new((number == 0).into()),
+            marks: memory.array(2 * number + 3, buckets.div_ceil(MARKS_PER_WORD))?,
+            rows,
+            number,
+        })
+    }
+
+    /// Takes all of its memory now, so that no later call meets a page fault.
+    pub(super) fn touch(&self) {
+        for line in self.lines.pages() {
+            line.0[0].touch();
+        }
+        for marks in self.marks.pages() {
+            // Relaxed: it changes nothing.
+            marks.fetch_add(std::hint::black_box(0), Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&*self.lines) + size_of_val(&*self.marks)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_settled(&self) -> bool {
+        // Acquire: shows the keys that were copied here.
+        self.is_settled.load(Ordering::Acquire) != 0
+    }
+
+    pub(super) fn settle(&self) {
+        // Release: pairs with `is_settled`.
+        self.is_settled.store(1, Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn buckets(&self) -> usize {
+        self.lines.len() / 2
+    }
+
+    #[inline(always)]
+    pub(super) fn lines(&self) -> &[Line] {
+        &self.lines
+    }
+
+    /// The index of the line in which the key is looked for first.
+    #[inline(always)]
+    pub(super) fn home(&self, key: u64) -> usize {
+        scale(key << self.shift, self.lines.len())
+    }
+
+    /// The first line to look in of each bucket on the key's path, which stays within its shard.
+    #[inline(always)]
+    pub(super) fn path(&self, key: u64) -> impl Iterator<Item = usize> {
+        let home = self.home(key);
+        let further = move |depth| self.line_at(key, home, depth);
+        (0..self.rows.min(PATH_LENGTH))
+            .map(move |depth| if depth == 0 { home } else { further(depth) })
+    }
+
+    #[inline]
+    fn line_at(&self, key: u64, home: usize, depth: usize) -> usize {
+        let in_shard = key << (u64::BITS - TAG_KEY_BITS);
+        // Short enough that the path cannot come round to a bucket twice.
+        let step = 1 + scale(in_shard.wrapping_mul(0x9E37_79B9_7F4A_7C15), self.rows / PATH_LENGTH);
+        let (row, distance) = (scale(in_shard, self.rows), depth * step);
+        home + 2 * distance - if row + distance < self.rows { 0 } else { 2 * self.rows }
+    }
+
+    /// The key in a slot, with the bits that its shard stands for.
+    #[inline]
+    pub(super) fn key_of(&self, Found { seen, line }: &Found<'_>) -> u64 {
+        // A level has under 2^32 lines, and this division is the quicker one.
+        let shard = *line as u32 / (2 * self.rows as u32).max(1);
+        u64::from(shard) << TAG_KEY_BITS | seen.key_bits()
+    }
+
+    /// Looks along the key's path, past the slot `skipped`. A slot never moves within a level, so a
+    /// miss means that the key had none at some instant.
+    #[inline(always)]
+    pub(super) fn search(&self, key: u64, skipped: Option<&Slot>) -> Search<'_> {
+        let mut pending = None;
+        for (depth, first) in self.path(key).enumerate() {
+            for line in [first, first ^ 1] {
+                let Some(slots) = self.lines.get(line) else { break };
+                let (ours, mut unused) = slots.search(key);
+                for slot in ours.filter(|slot| !skipped.is_some_and(|it| std::ptr::eq(it, *slot))) {
+                    let found = Found { seen: slot.read(), line };
+                    if found.seen.is_frozen() {
+                        return Search::Frozen;
+                    } else if found.seen.tag.is_for(key) && found.seen.is_live() {
+                        return Search::Live(found);
+                    } else if found.seen.tag.is_for(key) {
+                        pending = pending.or(Some(found));
+                    }
+                }
+                // No key lies past a slot that has never been used (T2).
+                if let Some(slot) = unused.next() {
+                    let unused = (depth == 0).then_some(Found { seen: slot.as_unused(), line });
+                    return Search::Absent { pending, unused };
+                }
+            }
+            if !self.has_overflowed(first / 2) {
+                break;
+            }
+        }
+        Search::Absent { pending, unused: None }
+    }
+
+    #[inline(always)]
+    fn mark(&self, bucket: usize) -> Option<(&AtomicU64, usize)> {
+        Some((self.marks.get(bucket / MARKS_PER_WORD)?, bucket % MARKS_PER_WORD * MARK_BITS))
+    }
+
+    #[inline(always)]
+    fn read_mark(&self, bucket: usize) -> u64 {
+        // Acquire: a bucket that has been moved has its keys in the next level.
+        self.mark(bucket).map_or(0, |(word, shift)| word.load(Ordering::Acquire) >> shift)
+    }
+
+    /// Whether any key whose path has this bucket lies further on (T3).
+    #[inline(always)]
+    pub(super) fn has_overflowed(&self, bucket: usize) -> bool {
+        !self.read_mark(bucket).is_multiple_of(MOVED)
+    }
+
+    #[inline]
+    pub(super) fn is_moved(&self, bucket: usize) -> bool {
+        self.read_mark(bucket) & MOVED != 0
+    }
+
+    #[inline]
+    pub(super) fn set_moved(&self, bucket: usize) {
+        if let Some((word, shift)) = self.mark(bucket) {
+            // Release: pairs with `read_mark`.
+            word.fetch_or(MOVED << shift, Ordering::Release);
+        }
+    }
+
+    /// Counts the key in each bucket that its path passes before `line`, or with -1 takes it out.
+    #[inline]
+    pub(super) fn count_overflow(&self, key: u64, line: usize, change: i64) {
+        let passed = self.path(key).map(|first| first / 2).take_while(|bucket| *bucket != line / 2);
+        for (word, shift) in passed.filter_map(|bucket| self.mark(bucket)) {
+            // Relaxed: the CAS that follows a rise publishes it, and a late fall only costs time.
+            word.fetch_add((change << shift) as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// Takes the key out of a slot. False if the slot has changed.
+    pub(super) fn vacate(&self, key: u64, found: &Found<'_>) -> bool {
+        let is_vacated = found.seen.vacate();
+        if is_vacated {
+            self.count_overflow(key, found.line, -1);
+        }
+        is_vacated
+    }
+}

@@ -1,0 +1,86 @@
+//! The table as a map from keys to plain numbers, which forgets none that still matters.
+
+use super::{Caller, Change, Entry, IDS, Id, KEPT, Table};
+
+const NUMBER: Id = IDS.start;
+
+/// A caller whose entries can be forgotten once the function says of their word that it is spent.
+/// It must stay so until it changes.
+pub(crate) struct Plain<F: Fn(u64) -> bool>(pub F);
+
+impl<F: Fn(u64) -> bool> Caller for Plain<F> {
+    #[inline(always)]
+    fn weight(&self, entry: Entry) -> u64 {
+        if self.0(entry.word) { 0 } else { KEPT }
+    }
+}
+
+pub(crate) enum Updated {
+    /// The key's number is now this.
+    Stored(u64),
+    /// The number, which was left as it was.
+    Kept(u64),
+    Full,
+}
+
+impl Table {
+    #[inline(always)]
+    pub(crate) fn number(&self, key: u64) -> Option<u64> {
+        self.get(key).map(|entry| entry.word)
+    }
+
+    /// The same in a table whose numbers never change and are never removed.
+    #[inline(always)]
+    pub(crate) fn lasting_number(&self, key: u64) -> Option<u64> {
+        self.find_at_home(key, NUMBER).map(|seen| seen.word).or_else(|| self.number(key))
+    }
+
+    /// Replaces the key's number by what `next` makes of it. A key without a slot has the number 0,
+    /// and can take the slot of any number that `is_spent`.
+    #[inline(always)]
+    pub(crate) fn update_number(
+        &self,
+        key: u64,
+        is_spent: impl Fn(u64) -> bool,
+        next: impl Fn(u64) -> Option<u64>,
+    ) -> Updated {
+        // During growth only a charge may go this way (G3), and a number can also fall.
+        if self.latest().is_settled()
+            && let Some(seen) = self.find_at_home(key, NUMBER)
+            && let Some(number) = next(seen.word)
+            && seen.replace_word(number)
+        {
+            return Updated::Stored(number);
+        }
+        self.update_number_anywhere(key, is_spent, next)
+    }
+
+    #[inline(never)]
+    fn update_number_anywhere(
+        &self,
+        key: u64,
+        is_spent: impl Fn(u64) -> bool,
+        next: impl Fn(u64) -> Option<u64>,
+    ) -> Updated {
+        let updated = self.update(key, &Plain(is_spent), |entry| {
+            let before = entry.map_or(0, |entry| entry.word);
+            match next(before) {
+                Some(word) => (Change::Put(Entry { id: NUMBER, word }), Updated::Stored(word)),
+                None => (Change::None, Updated::Kept(before)),
+            }
+        });
+        updated.unwrap_or_else(|_| {
+            self.count_refusal();
+            Updated::Full
+        })
+    }
+
+    /// False if there is no room.
+    pub(crate) fn put_number(&self, key: u64, number: u64) -> bool {
+        !matches!(self.update_number(key, |_| false, |_| Some(number)), Updated::Full)
+    }
+
+    pub(crate) fn remove(&self, key: u64) {
+        _ = self.update(key, &Plain(|_| false), |_| (Change::Remove, ()));
+    }
+}
