@@ -27,6 +27,7 @@
 //! | pace bytes, streams and sinks | [`pace`] | `tokio` or `futures` if async |
 //! | call an API that has limits | `client::ThrottleLayer` | `reqwest` or `client` |
 //! | protect an HTTP or gRPC server | `http::RateLimitLayer` | `axum`, `actix-web`, `tonic` or `tower`; `metrics` |
+//! | log refusals, blocks and outages | events with the target `dripgate` | `tracing` |
 //! | share a limit among instances | [`fleet`] | `redis` or `redis-tls` for a server |
 //!
 //! No feature is on by default. The manual is the package's `README.md` and `docs/`.
@@ -47,6 +48,7 @@ mod policy;
 mod save;
 mod store;
 mod sync;
+mod trace;
 
 #[cfg(feature = "client")]
 pub mod client;

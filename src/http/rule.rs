@@ -11,7 +11,7 @@ use super::RequestHead;
 use super::decide::backend::{KeyedLimiter, LimitQuery};
 use super::decide::rule_limiter::{KeyedRule, RuleLimiter};
 use super::key::extractor::{ByAddress, ByHeader, ByKey, ByKeyRef, KeyExtractor};
-use crate::{AddressKey, DirectLimiter, InFlight, Limiter, TieredLimiter};
+use crate::{AddressKey, DirectLimiter, InFlight, Limiter, Policy, TieredLimiter};
 
 /// What a [`Rule`] does with a request in which it finds no key.
 ///
@@ -33,6 +33,7 @@ pub enum WhenNoKey {
 }
 
 type ChooseTier = dyn for<'a> Fn(&RequestHead<'a>) -> Option<&'a str> + Send + Sync;
+type Choose<T> = dyn Fn(&RequestHead<'_>) -> Option<T> + Send + Sync;
 
 /// One limiter, and how it finds a request's key.
 ///
@@ -71,7 +72,10 @@ pub struct Rule {
     pub(super) when_no_key: WhenNoKey,
     pub(super) listed_keys_only: bool,
     pub(super) is_dry_run: bool,
+    is_in_flight: bool,
     choose_tier: Option<Arc<ChooseTier>>,
+    choose_policy: Option<Arc<Choose<Policy>>>,
+    choose_limit: Option<Arc<Choose<u64>>>,
     pub(super) fixed_cost: Option<u64>,
     #[cfg(feature = "metrics")]
     pub(super) counters: Arc<crate::metrics::RequestCounters>,
@@ -133,6 +137,58 @@ impl Rule {
         Self { choose_tier: Some(Arc::new(choose)), ..self }
     }
 
+    /// Takes the policy from the request, as in [`Limiter::under`], and shows it in the headers.
+    /// Read it from what authentication has attached, never from the client's own words. On `None`
+    /// the limiter's own policy or tiers apply.
+    ///
+    /// ```
+    /// use dripgate::{Limiter, Policy, http::Rule};
+    ///
+    /// #[derive(Clone)]
+    /// struct Customer {
+    ///     id: u64,
+    ///     plan: Policy,
+    /// }
+    ///
+    /// let limiter = Limiter::<u64>::new("10/min".parse()?);
+    /// let rule = Rule::by_key(limiter, |request| Some(request.extensions().get::<Customer>()?.id))
+    ///     .under(|request| Some(request.extensions().get::<Customer>()?.plan));
+    /// # Ok::<(), dripgate::Error>(())
+    /// ```
+    ///
+    /// This names a key's one plan, and what the key has used follows it from plan to plan. Separate
+    /// budgets, as for two routes, need two limiters or two keys.
+    ///
+    /// On a [`TieredLimiter`] the policy takes the place of any tier, and is shown as the tier
+    /// `custom`. A key's own policy still wins, so that a blocked key stays blocked.
+    ///
+    /// # Panics
+    ///
+    /// On an [`InFlight`] rule, which has no policy. Use [`under_limit`](Self::under_limit).
+    #[track_caller]
+    pub fn under(
+        self,
+        choose: impl Fn(&RequestHead<'_>) -> Option<Policy> + Send + Sync + 'static,
+    ) -> Self {
+        assert!(!self.is_in_flight, "an `InFlight` rule has no policy; use `Rule::under_limit`");
+        Self { choose_policy: Some(Arc::new(choose)), ..self }
+    }
+
+    /// Takes an [`InFlight`] rule's limit from the request, as in [`InFlight::under`], and shows it
+    /// in the headers. On `None` its own limit applies.
+    ///
+    /// # Panics
+    ///
+    /// On any other rule. Use [`under`](Self::under).
+    #[track_caller]
+    pub fn under_limit(
+        self,
+        choose: impl Fn(&RequestHead<'_>) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        assert!(self.is_in_flight, "a rate limiter needs a whole policy; use `Rule::under`");
+        Self { choose_limit: Some(Arc::new(choose)), ..self }
+    }
+
     /// Charges `cost` whatever the request's cost, and is left out when that is settled: requests
     /// per minute beside tokens per minute. An [`InFlight`] rule takes that many permits.
     pub fn fixed_cost(self, cost: u64) -> Self {
@@ -159,7 +215,7 @@ impl Rule {
         extractor: impl KeyExtractor<K>,
     ) -> Self {
         let rule = Self::on(KeyedRule { limiter, extractor, keys: PhantomData });
-        Self { fixed_cost: L::FIXED_COST, ..rule }
+        Self { is_in_flight: L::IS_IN_FLIGHT, fixed_cost: L::IS_IN_FLIGHT.then_some(1), ..rule }
     }
 
     fn on(limiter: impl RuleLimiter) -> Self {
@@ -169,7 +225,10 @@ impl Rule {
             when_no_key: WhenNoKey::default(),
             listed_keys_only: false,
             is_dry_run: false,
+            is_in_flight: false,
             choose_tier: None,
+            choose_policy: None,
+            choose_limit: None,
             fixed_cost: None,
             #[cfg(feature = "metrics")]
             counters: Arc::default(),
@@ -185,6 +244,8 @@ impl Rule {
     pub(super) fn query<'a>(&self, request: &RequestHead<'a>, cost: u64) -> LimitQuery<'a> {
         LimitQuery {
             tier: self.choose_tier.as_ref().and_then(|choose| choose(request)),
+            policy: self.choose_policy.as_ref().and_then(|choose| choose(request)),
+            in_flight_limit: self.choose_limit.as_ref().and_then(|choose| choose(request)),
             cost,
             fixed_cost: self.fixed_cost,
         }

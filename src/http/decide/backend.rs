@@ -11,10 +11,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use super::in_flight::PermitRequest;
-use crate::engine::{Engine, Key};
+use crate::engine::{Choice, Engine, Key, OWN_POLICY_TIER};
 use crate::http::response::status::{LimitStatus, shown_by};
 use crate::limiter::hasher::Purpose;
-use crate::{AddressKey, Decision, InFlight, Limit, Limiter, TieredLimiter};
+use crate::{AddressKey, Decision, InFlight, Limit, Limiter, Policy, TieredLimiter};
 
 /// A limiter that a [`Rule`](crate::http::Rule) can ask about keys of type `K`. Only this crate's
 /// limiters implement it.
@@ -22,8 +22,8 @@ pub trait KeyedLimiter<K: ?Sized>: Backend<K> {}
 
 /// Out of reach of other crates, which seals [`KeyedLimiter`].
 pub trait Backend<K: ?Sized>: Send + Sync + 'static {
-    /// What its rules charge in place of the request's cost, unless they are told otherwise.
-    const FIXED_COST: Option<u64> = None;
+    /// Whether it caps the requests in flight, and so has a limit in place of a policy.
+    const IS_IN_FLIGHT: bool = false;
 
     /// The limiter's name.
     fn name(&self) -> &str;
@@ -37,7 +37,7 @@ pub trait Backend<K: ?Sized>: Send + Sync + 'static {
     fn with_engine<R>(
         &self,
         _key: &RequestKey<'_, K>,
-        _tier: Option<&str>,
+        _query: &LimitQuery<'_>,
         _then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
         None
@@ -47,6 +47,10 @@ pub trait Backend<K: ?Sized>: Send + Sync + 'static {
     fn lists(&self, _key: &K) -> bool {
         false
     }
+
+    /// Reports a tier that the request names and the limiter's tiers lack.
+    #[inline(always)]
+    fn trace_tier(&self, _tier: &str) {}
 
     /// What metrics call the limiter.
     #[cfg(feature = "metrics")]
@@ -103,15 +107,28 @@ impl<'a> LocalKey<'a> {
     }
 }
 
-/// What a rule asks of its limiter. An in-process limiter needs only the tier.
+/// What a rule asks of its limiter.
 #[derive(Clone, Copy, Debug)]
 pub struct LimitQuery<'a> {
     /// The tier that the application chose, as for `in_tier`.
     pub tier: Option<&'a str>,
+    /// The policy that the application chose, as for `under`. With tiers, it wins over any tier
+    /// but not over a key's own policy.
+    pub policy: Option<Policy>,
+    /// The same for an in-flight limit.
+    pub in_flight_limit: Option<u64>,
     /// The request's.
     pub cost: u64,
     /// The rule's own, which is charged instead and never settled.
     pub fixed_cost: Option<u64>,
+}
+
+impl LimitQuery<'_> {
+    /// `key`, under the query's policy if it has one.
+    #[inline(always)]
+    pub(super) fn apply_to(&self, key: Key) -> Key {
+        self.policy.map_or(key, |policy| Key { choice: Choice::Policy(policy), ..key })
+    }
 }
 
 #[allow(missing_debug_implementations, reason = "it holds a future")]
@@ -157,16 +174,16 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
         self.name()
     }
 
-    fn prepare(&self, request_key: RequestKey<'_, K>, _: LimitQuery<'_>) -> PreparedLimit<'_> {
+    fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
         let (engine, key) = self.locate(request_key, Purpose::Store);
-        PreparedLimit::Local(Limit::new(engine, key))
+        PreparedLimit::Local(Limit::new(engine, query.apply_to(key)))
     }
 
     #[inline(always)]
     fn with_engine<R>(
         &self,
         request_key: &RequestKey<'_, K>,
-        _: Option<&str>,
+        query: &LimitQuery<'_>,
         then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
         // Apart, a real key's hash is inlined.
@@ -174,7 +191,7 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
             RequestKey::Key(key) => self.locate(*key, Purpose::Store),
             RequestKey::Fallback(_) => self.locate(request_key, Purpose::Store),
         };
-        then(LocalKey { engine, key })
+        then(LocalKey { engine, key: query.apply_to(key) })
     }
 
     #[cfg(feature = "metrics")]
@@ -202,7 +219,7 @@ where
     }
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        let (engine, key) = locate(self, &request_key, query.tier);
+        let (engine, key) = locate_under(self, &request_key, &query);
         PreparedLimit::Local(Limit::new(engine, key))
     }
 
@@ -210,15 +227,20 @@ where
     fn with_engine<R>(
         &self,
         request_key: &RequestKey<'_, K>,
-        tier: Option<&str>,
+        query: &LimitQuery<'_>,
         then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
-        let (engine, key) = locate(self, request_key, tier);
+        let (engine, key) = locate_under(self, request_key, query);
         then(LocalKey { engine, key })
     }
 
     fn lists(&self, key: &K) -> bool {
         self.is_assigned(key)
+    }
+
+    #[inline(always)]
+    fn trace_tier(&self, tier: &str) {
+        crate::trace::named_tier(self, tier);
     }
 
     #[cfg(feature = "metrics")]
@@ -235,14 +257,15 @@ where
 impl<K: Hash + ?Sized + 'static> KeyedLimiter<K> for InFlight<K> {}
 
 impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
-    const FIXED_COST: Option<u64> = Some(1);
+    const IS_IN_FLIGHT: bool = true;
 
     fn name(&self) -> &str {
         self.name()
     }
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        let request = self.gate.request(request_key, query.fixed_cost.unwrap_or(query.cost), None);
+        let weight = query.fixed_cost.unwrap_or(query.cost);
+        let request = self.gate.request(request_key, weight, query.in_flight_limit);
         PreparedLimit::InFlight(PermitRequest { gate: &self.gate, request })
     }
 
@@ -255,6 +278,18 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
     fn publish_metrics(&self) {
         self.publish_metrics();
     }
+}
+
+/// A key's own policy wins over the query's, so that a blocked key stays blocked.
+#[inline]
+fn locate_under<'a, K: ToOwned + Hash + ?Sized>(
+    limiter: &'a TieredLimiter<K>,
+    request_key: &RequestKey<'_, K>,
+    query: &LimitQuery<'_>,
+) -> (&'a Arc<Engine>, Key) {
+    let (engine, key) = locate(limiter, request_key, query.tier);
+    let stays = query.policy.is_none() || engine.tier(key) == Some(OWN_POLICY_TIER);
+    (engine, if stays { key } else { query.apply_to(key) })
 }
 
 #[inline]

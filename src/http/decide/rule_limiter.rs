@@ -10,11 +10,12 @@ use std::sync::Arc;
 use super::backend::{FallbackKey, KeyedLimiter, LimitQuery, LocalKey, PreparedLimit, RequestKey};
 use super::request::Disposition;
 use super::rule_set::RuleSet;
-use crate::DirectLimiter;
+use crate::engine::Key;
 use crate::http::key::extractor::{KeyError, KeyExtractor};
 use crate::http::key::refused::offer;
 use crate::http::response::headers::RateLimitHeaders;
 use crate::http::{RequestHead, Rule, WhenNoKey};
+use crate::{DirectLimiter, Limit};
 
 /// `None` if the rule skips the request.
 pub(in crate::http) type Prepared<'a> = Result<Option<PreparedLimit<'a>>, KeyError>;
@@ -56,8 +57,8 @@ impl RuleLimiter for DirectLimiter {
         self.name()
     }
 
-    fn prepare(&self, _: &Rule, _: &RequestHead<'_>, _: LimitQuery<'_>) -> Prepared<'_> {
-        Ok(Some(PreparedLimit::Local(self.limit())))
+    fn prepare(&self, _: &Rule, _: &RequestHead<'_>, query: LimitQuery<'_>) -> Prepared<'_> {
+        Ok(Some(PreparedLimit::Local(Limit::new(&self.engine, query.apply_to(Key::own(0))))))
     }
 
     fn decide_alone(
@@ -68,16 +69,12 @@ impl RuleLimiter for DirectLimiter {
         cost: u64,
         fields: &mut RateLimitHeaders,
     ) -> Disposition {
-        let local_key = LocalKey { engine: &self.engine, key: crate::engine::Key::own(0) };
+        let query = rule.query(request, cost);
+        let local_key = LocalKey { engine: &self.engine, key: query.apply_to(Key::own(0)) };
         let decided = set.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields);
         match decided {
             Some(decided) => set.conclude_one(request, decided, fields),
-            None => set.decide_all(
-                request,
-                cost,
-                once(Ok(Some(PreparedLimit::Local(self.limit())))),
-                fields,
-            ),
+            None => set.decide_all(request, cost, once(self.prepare(rule, request, query)), fields),
         }
     }
 
@@ -150,6 +147,7 @@ impl<L: KeyedLimiter<K>, F: KeyExtractor<K>, K: ?Sized + 'static> RuleLimiter
         request: &RequestHead<'_>,
         query: LimitQuery<'_>,
     ) -> Prepared<'_> {
+        query.tier.inspect(|tier| self.limiter.trace_tier(tier));
         self.extract(request, |key| {
             Ok(self
                 .request_key(rule, request, key)?
@@ -166,6 +164,7 @@ impl<L: KeyedLimiter<K>, F: KeyExtractor<K>, K: ?Sized + 'static> RuleLimiter
         fields: &mut RateLimitHeaders,
     ) -> Disposition {
         let query = rule.query(request, cost);
+        query.tier.inspect(|tier| self.limiter.trace_tier(tier));
         self.extract(
             request,
             #[inline(always)]
@@ -174,7 +173,7 @@ impl<L: KeyedLimiter<K>, F: KeyExtractor<K>, K: ?Sized + 'static> RuleLimiter
                 if let Ok(Some(request_key)) = &request_key
                     && let Some(decided) = self.limiter.with_engine(
                         request_key,
-                        query.tier,
+                        &query,
                         #[inline(always)]
                         |local_key| {
                             set.decide_one(local_key, rule.fixed_cost.unwrap_or(cost), fields)
