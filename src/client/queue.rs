@@ -9,14 +9,15 @@
 //! they wake it at doubling intervals. If it does not answer, the queue breaks up, and each request
 //! takes its old place again when it is next polled.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::PerLimit;
 use crate::algorithm::ledger::Ticket;
-use crate::decision::Decision;
 use crate::engine::new_ticket;
+use crate::engine::wait_queue::{WaitQueue, Wakeups};
 use crate::limiter::Route;
 use crate::sync::unpoisoned;
 
@@ -38,52 +39,46 @@ pub(super) struct Queues(Mutex<HashMap<QueueKey, Queue>>);
 
 #[derive(Default)]
 struct Queue {
-    members: BTreeMap<Ticket, Member>,
+    /// Each with its costs. None is handed a result: the first asks the limiters itself.
+    members: WaitQueue<PerLimit<u64>, Infallible>,
     /// What they cost together.
     costs: PerLimit<u128>,
     /// When the first was woken, if it has not been polled since.
     probed_at: Option<u64>,
 }
 
-struct Member {
-    costs: PerLimit<u64>,
-    waker: Waker,
-}
-
 impl Queue {
-    fn insert(&mut self, ticket: Ticket, costs: &PerLimit<u64>, waker: &Waker) {
+    fn insert(&mut self, ticket: Ticket, costs: &PerLimit<u64>) {
         self.costs.resize(costs.len(), 0);
         self.costs.iter_mut().zip(costs).for_each(|(sum, cost)| *sum += u128::from(*cost));
-        self.members.insert(ticket, Member { costs: costs.clone(), waker: waker.clone() });
+        self.members.join(ticket, costs.clone());
     }
 
-    fn remove(&mut self, ticket: Ticket) -> Option<Member> {
-        let member = self.members.remove(&ticket)?;
-        self.costs = self.costs_without(&member);
-        Some(member)
+    fn remove(&mut self, ticket: Ticket, wakeups: &mut Wakeups) {
+        if let Some(costs) = self.members.leave(ticket, wakeups) {
+            self.costs = self.costs_without(&costs);
+        }
     }
 
-    fn costs_without(&self, member: &Member) -> PerLimit<u128> {
-        self.costs.iter().zip(&member.costs).map(|(sum, cost)| sum - u128::from(*cost)).collect()
+    fn costs_without(&self, costs: &PerLimit<u64>) -> PerLimit<u128> {
+        self.costs.iter().zip(costs).map(|(sum, cost)| sum - u128::from(*cost)).collect()
     }
 
-    fn first(&self) -> Option<&Member> {
-        self.members.values().next()
+    fn first(&self) -> Option<Ticket> {
+        self.members.head().map(|(ticket, _)| ticket)
     }
 
-    fn is_first(&self, ticket: Ticket) -> bool {
-        self.members.keys().next() == Some(&ticket)
+    fn wake_first(&mut self, wakeups: &mut Wakeups) {
+        if let Some(first) = self.first() {
+            self.members.wake(first, wakeups);
+        }
     }
-}
 
-/// Wakes what it holds when dropped. It, and any waker to drop, is declared before the lock: a
-/// waker may own a task that has a place.
-#[derive(Default)]
-struct Wakeups(Vec<Waker>);
-
-impl Drop for Wakeups {
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
+    fn break_up(mut self, wakeups: &mut Wakeups) {
+        while let Some(first) = self.first() {
+            self.members.wake(first, wakeups);
+            self.members.leave(first, wakeups);
+        }
     }
 }
 
@@ -106,21 +101,21 @@ pub(super) struct QueueEntry {
 
 impl Queues {
     /// Joins at the back. If others are there, `is_in_time` may refuse, given the costs of all but
-    /// the first, which the limiters know of.
-    pub(super) fn join(
+    /// the first, which the limiters know of. Nothing wakes it until it has asked for its position.
+    pub(super) fn join<E>(
         self: &Arc<Self>,
         (key, costs): (QueueKey, PerLimit<u64>),
-        (now, waker): (u64, &Waker),
-        is_in_time: impl FnOnce(&[u128]) -> Result<(), Decision>,
-    ) -> Result<QueueEntry, Decision> {
+        now: u64,
+        is_in_time: impl FnOnce(&[u128]) -> Result<(), E>,
+    ) -> Result<QueueEntry, E> {
         let mut queues = unpoisoned(self.0.lock());
         let queue = queues.entry(key.clone()).or_default();
-        if let Some(first) = queue.first() {
+        if let Some((_, first)) = queue.members.head() {
             // Under the lock, so that no request is counted both here and by a limiter.
             is_in_time(&queue.costs_without(first))?;
         }
         let ticket = new_ticket();
-        queue.insert(ticket, &costs, waker);
+        queue.insert(ticket, &costs);
         Ok(QueueEntry { queues: self.clone(), key, ticket, costs, since: now, next_probe: now })
     }
 }
@@ -130,30 +125,29 @@ impl QueueEntry {
     /// found out then.
     pub(super) fn position(&mut self, now: u64, deadline: Option<u64>, waker: &Waker) -> Position {
         let mut wakeups = Wakeups::default();
-        let _replaced;
         let mut queues = unpoisoned(self.queues.0.lock());
         let queue = queues.entry(self.key.clone()).or_default();
-        let Some(member) = queue.members.get_mut(&self.ticket) else {
+        if queue.members.get_mut(self.ticket).is_none() {
             // Others may have gone meanwhile, so even a first starts afresh.
-            queue.insert(self.ticket, &self.costs, waker);
+            queue.insert(self.ticket, &self.costs);
             queue.probed_at = None;
-            wakeups.0.push(waker.clone());
+            drop(queues);
+            waker.wake_by_ref();
             return Position::Behind(u64::MAX);
-        };
-        _replaced = std::mem::replace(&mut member.waker, waker.clone());
-        if queue.is_first(self.ticket) {
+        }
+        queue.members.set_waker(self.ticket, Some(waker), &mut wakeups);
+        if queue.first() == Some(self.ticket) {
             queue.probed_at = None;
             return Position::First;
         }
         if queue.probed_at.is_some_and(|probed_at| now >= probed_at + PROBE_TIMEOUT) {
-            let members = queues.remove(&self.key).unwrap_or_default().members;
-            wakeups.0.extend(members.into_values().map(|member| member.waker));
+            queues.remove(&self.key).unwrap_or_default().break_up(&mut wakeups);
             return Position::Behind(u64::MAX);
         }
         if now >= self.next_probe {
             if queue.probed_at.is_none() {
                 queue.probed_at = Some(now);
-                wakeups.0.extend(queue.first().map(|first| first.waker.clone()));
+                queue.wake_first(&mut wakeups);
             }
             let next = now + (now - self.since).max(2 * PROBE_TIMEOUT);
             self.next_probe = deadline.filter(|end| *end > now).map_or(next, |end| end.min(next));
@@ -166,15 +160,14 @@ impl QueueEntry {
 impl Drop for QueueEntry {
     fn drop(&mut self) {
         let mut wakeups = Wakeups::default();
-        let _member;
         let mut queues = unpoisoned(self.queues.0.lock());
         let Some(queue) = queues.get_mut(&self.key) else { return };
-        let was_first = queue.is_first(self.ticket);
-        _member = queue.remove(self.ticket);
+        let was_first = queue.first() == Some(self.ticket);
+        queue.remove(self.ticket, &mut wakeups);
         match queue.first() {
             None => _ = queues.remove(&self.key),
-            Some(next) if was_first => {
-                wakeups.0.push(next.waker.clone());
+            Some(_) if was_first => {
+                queue.wake_first(&mut wakeups);
                 queue.probed_at = None;
             }
             Some(_) => {}

@@ -4,7 +4,7 @@
 //! grown old meanwhile, so that every limit admits it as of that moment.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::PerLimit;
@@ -86,7 +86,12 @@ impl Waiter {
             }
             if self.poll_all(inner, context)?.is_pending() {
                 self.reservations.iter_mut().for_each(Reservation::mark_stale);
-                return self.poll_deadline(context).map(|late| Err(late.into()));
+                let late = ready!(self.poll_deadline(context));
+                let awaited = self.reservations.iter().find(|it| !it.has_turn());
+                return Poll::Ready(Err(awaited
+                    .unwrap_or(&self.reservations[0])
+                    .traced(late)
+                    .into()));
             }
             if !self.renew_one(ticket)? && !self.reservations.iter().any(Reservation::is_blocked) {
                 let receipts = self.reservations.iter_mut().filter_map(Reservation::take_receipt);
@@ -99,7 +104,7 @@ impl Waiter {
     fn poll_queue(&mut self, context: &mut Context<'_>) -> Poll<Result<Ticket, Decision>> {
         let entry = match self.entry.take() {
             Some(entry) => entry,
-            None => self.join(context.waker())?,
+            None => self.join()?,
         };
         let entry = self.entry.insert(entry);
         self.timer.poll(context, |waker| {
@@ -114,17 +119,19 @@ impl Waiter {
         })
     }
 
-    fn join(&mut self, waker: &Waker) -> Result<QueueEntry, Decision> {
+    fn join(&mut self) -> Result<QueueEntry, Decision> {
         let now = self.clock.now();
         self.deadline = self.max_wait.map(|wait| now + nanos(wait));
         let key = self.reservations.iter().map(|it| limit_key(&it.route)).collect();
         let costs = self.reservations.iter().map(|reservation| reservation.cost).collect();
-        self.queues.join((key, costs), (now, waker), |ahead| {
+        let joined = self.queues.join((key, costs), now, |ahead| {
             let Some(max_wait) = self.max_wait else { return Ok(()) };
             let mut reservations = self.reservations.iter().zip(ahead);
-            reservations
-                .try_for_each(|(reservation, ahead)| reservation.is_in_time(*ahead, max_wait))
-        })
+            reservations.try_for_each(|(reservation, ahead)| {
+                reservation.is_in_time(*ahead, max_wait).map_err(|late| (reservation, late))
+            })
+        });
+        joined.map_err(|(reservation, late)| reservation.traced(late))
     }
 
     /// Waits for each limit, and then for the inner service. The shared limits come last, so that
