@@ -5,6 +5,135 @@
 
 #![cfg_attr(not(feature = "tracing"), allow(unused_variables))]
 
+use std::time::Duration;
+
+use crate::engine::{Engine, Key};
+use crate::{Decision, Limit, Outcome, Verdict};
+
+/// Emits an event, unless this thread is inside one of ours: a subscriber may use a limiter itself.
+macro_rules! emit {
+    ($level:ident, $($event:tt)*) => {
+        #[cfg(feature = "tracing")]
+        if tracing::Level::$level <= tracing::level_filters::LevelFilter::current()
+            && let Some(_emitting) = Emitting::begin()
+        {
+            tracing::event!(target: "dripgate", tracing::Level::$level, $($event)*);
+        }
+    };
+}
+
+#[cfg(feature = "tracing")]
+struct Emitting;
+
+#[cfg(feature = "tracing")]
+impl Emitting {
+    thread_local!(static IS_EMITTING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+
+    fn begin() -> Option<Self> {
+        if Self::IS_EMITTING.replace(true) { None } else { Some(Self) }
+    }
+}
+
+#[cfg(feature = "tracing")]
+impl Drop for Emitting {
+    fn drop(&mut self) {
+        Self::IS_EMITTING.set(false);
+    }
+}
+
+/// Reports `decision` if it is a refusal, and hands it on.
+#[inline(always)]
+pub(crate) fn decided(engine: &Engine, key: Key, decision: Decision) -> Decision {
+    if cfg!(feature = "tracing") && !decision.is_allowed() {
+        refused_by(engine, key, decision);
+    }
+    decision
+}
+
+#[cold]
+fn refused_by(engine: &Engine, key: Key, refusal: Decision) {
+    refused(engine.name(), engine.tier(key), &refusal);
+}
+
+/// Reports a group's refusal, as that of the limit with the longest wait.
+#[inline(always)]
+pub(crate) fn verdict(limits: &[Limit<'_>], verdict: &Verdict<'_>) {
+    #[cfg(feature = "tracing")]
+    if let Some(limit) = verdict.refused_at().and_then(|place| limits.get(place)) {
+        refused_by(limit.engine, limit.key, verdict.decision());
+    }
+}
+
+/// Reports the refusal of a call that did not come through the server's layer.
+#[inline]
+pub(crate) fn refused(limiter: &str, tier: Option<&str>, refusal: &Decision) {
+    let reason = reason_for(refusal.outcome());
+    refused_with(|| (limiter, tier), reason, Some(refusal), || None, None);
+}
+
+/// Reports any refusal. The closures run only if someone listens, and `key` must give no secret.
+#[inline]
+pub(crate) fn refused_with<'a>(
+    limiter_and_tier: impl Fn() -> (&'a str, Option<&'a str>),
+    reason: &'static str,
+    refusal: Option<&Decision>,
+    key: impl FnOnce() -> Option<String>,
+    dry_run: Option<bool>,
+) {
+    macro_rules! at {
+        ($level:ident) => {
+            emit!(
+                $level,
+                limiter = limiter_and_tier().0,
+                tier = limiter_and_tier().1,
+                reason,
+                key = key().map(tracing::field::display),
+                retry_after = refusal.and_then(Decision::retry_after).map(tracing::field::debug),
+                dry_run,
+                "refused"
+            );
+        };
+    }
+    // These are for the operator to mend. The others are a limiter's ordinary work.
+    if matches!(reason, "table_full" | "no_peer_address") {
+        at!(WARN);
+    } else {
+        at!(DEBUG);
+    }
+}
+
+/// The same words as in the metrics.
+#[inline]
+pub(crate) fn reason_for(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Allowed | Outcome::Limited => "limited",
+        Outcome::Impossible => "impossible",
+        Outcome::Blocked => "blocked",
+        Outcome::TableFull => "table_full",
+        Outcome::Unavailable => "unavailable",
+    }
+}
+
+/// A key has been blocked. `reason` is the call or setting that did it.
+#[inline]
+pub(crate) fn blocked(limiter: &str, tier: Option<&str>, length: Duration, reason: &'static str) {
+    emit!(INFO, limiter, tier, reason, ?length, "blocked a key");
+}
+
+/// A refusal has started the key's automatic block.
+#[inline]
+pub(crate) fn blocked_when_limited(engine: &Engine, key: Key, nanos: u64) {
+    if cfg!(feature = "tracing") {
+        blocked(engine.name(), engine.tier(key), Duration::from_nanos(nanos), "block_when_limited");
+    }
+}
+
+/// A key that should be blocked is not.
+#[inline]
+pub(crate) fn no_room_for_block(limiter: &str) {
+    emit!(WARN, limiter, table = "blocks", reason = "table_full", "no room to block a key");
+}
+
 /// Reports `tier` if the limiter has none of that name.
 #[cfg(feature = "tiers")]
 #[inline(always)]
@@ -13,9 +142,14 @@ pub(crate) fn named_tier<K: ToOwned + ?Sized>(limiter: &crate::TieredLimiter<K>,
     if tracing::event_enabled!(target: "dripgate", tracing::Level::WARN)
         && !limiter.state.engine.has_tier(limiter.state.hash_of_name(tier))
     {
-        let (limiter, reason) = (limiter.name(), "unknown_tier");
-        tracing::warn!(target: "dripgate", limiter, tier, reason, "no tier has this name");
+        unknown_tier(limiter.name(), tier);
     }
+}
+
+#[cfg(all(feature = "tiers", feature = "tracing"))]
+#[cold]
+fn unknown_tier(limiter: &str, tier: &str) {
+    emit!(WARN, limiter, tier, reason = "unknown_tier", "no tier has this name");
 }
 
 /// Redis has stopped answering. Call it once as an outage begins, not for each call that meets it.
@@ -23,8 +157,58 @@ pub(crate) fn named_tier<K: ToOwned + ?Sized>(limiter: &crate::TieredLimiter<K>,
 #[cfg(feature = "redis")]
 #[inline]
 pub(crate) fn outage(limiter: Option<&str>, server: Option<&str>, cause: &dyn std::fmt::Display) {
+    emit!(WARN, limiter, server, reason = "outage", %cause, "Redis is unavailable");
+}
+
+/// Whose a table is, which the table does not know otherwise. Clones share it. One that is never
+/// [set](Self::set) reports nothing.
+#[derive(Clone, Default)]
+pub(crate) struct TableLabel {
     #[cfg(feature = "tracing")]
-    tracing::warn!(
-        target: "dripgate", limiter, server, reason = "outage", %cause, "Redis is unavailable"
-    );
+    names: std::sync::Arc<TableNames>,
+}
+
+#[cfg(feature = "tracing")]
+#[derive(Default)]
+struct TableNames {
+    limiter_and_table: std::sync::OnceLock<(Box<str>, &'static str)>,
+    /// A reload can hand a table on to another tier.
+    tier: std::sync::RwLock<Option<std::sync::Arc<str>>>,
+}
+
+impl TableLabel {
+    #[inline]
+    pub(crate) fn set(&self, limiter: &str, tier: Option<&str>, table: &'static str) {
+        #[cfg(feature = "tracing")]
+        {
+            self.names.limiter_and_table.get_or_init(|| (limiter.into(), table));
+            if let Ok(mut known) = self.names.tier.write() {
+                *known = tier.map(Into::into);
+            }
+        }
+    }
+
+    /// `None` while a reload sets it, since a check waits for no lock.
+    #[cfg(feature = "tracing")]
+    fn tier(&self) -> Option<std::sync::Arc<str>> {
+        self.names.tier.try_read().ok()?.clone()
+    }
+
+    #[inline]
+    pub(crate) fn grew(&self, slots: usize) {
+        #[cfg(feature = "tracing")]
+        if let Some((limiter, table)) = self.names.limiter_and_table.get() {
+            let (tier, reason) = (|| self.tier(), "growth");
+            emit!(INFO, limiter, tier = tier().as_deref(), table, reason, slots, "a table grew");
+        }
+    }
+
+    #[inline]
+    pub(crate) fn evicted(&self) {
+        #[cfg(feature = "tracing")]
+        if let Some((limiter, table)) = self.names.limiter_and_table.get() {
+            let (tier, reason) = (|| self.tier(), "table_full");
+            emit!(WARN, limiter, tier = tier().as_deref(), table, reason, "evicted a key");
+        }
+    }
 }

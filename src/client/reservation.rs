@@ -10,7 +10,7 @@ use crate::clock::nanos;
 use crate::engine::new_ticket;
 use crate::limiter::Route;
 use crate::limiter::wait::{Progress, Timer};
-use crate::{Algorithm, Decision, Outcome, Receipt, Wait};
+use crate::{Algorithm, Decision, Outcome, Receipt, Wait, trace};
 
 /// A turn that is collected this many nanoseconds after it was expected may have lain unused.
 const OVERDUE: u64 = 100_000_000;
@@ -39,6 +39,11 @@ impl Reservation {
 
     pub(super) fn is_blocked(&self) -> bool {
         self.route.is_blocked()
+    }
+
+    /// Reports a refusal that no [`Wait`] has reported.
+    pub(super) fn traced(&self, refusal: Decision) -> Decision {
+        trace::decided(&self.route.engine, self.route.key, refusal)
     }
 
     pub(super) fn has_turn(&self) -> bool {
@@ -102,7 +107,7 @@ impl Reservation {
                 };
                 if max_wait.is_some_and(|max_wait| nanos(max_wait) < end - now) {
                     let blocked = engine.peek_n(*key, 0).during_block(Outcome::Blocked, end - now);
-                    return Progress::Done(Err(blocked));
+                    return Progress::Done(Err(trace::decided(engine, *key, blocked)));
                 } else if let Some(sleep) =
                     clock.sleep_until(end.min(now + POLL_INTERVAL), new_ticket(), waker)
                 {
@@ -129,7 +134,9 @@ impl Reservation {
             return Ok(false);
         }
         // It queues first, or another waiter would take what the refund frees.
-        let queued = engine.join_queue((self.route.key, self.cost), ticket, u64::MAX)?;
+        let queued = engine
+            .join_queue((self.route.key, self.cost), ticket, u64::MAX)
+            .map_err(|no| self.traced(no))?;
         let wait = Receipt::single(engine.clone(), queued).wait();
         self.release();
         self.wait = Some((wait, self.route.engine.clock().now()));

@@ -11,6 +11,7 @@ use crate::decision::Decision;
 use crate::error::Error;
 use crate::store::table::Updated;
 use crate::sync::Ordering;
+use crate::trace;
 
 impl Engine {
     /// Allocates the table of blocks, and makes checks look at it.
@@ -32,7 +33,9 @@ impl Engine {
         if !length.is_zero() {
             self.enable_blocks()?;
             let now = self.clock.now();
-            self.blocks.extend(hash, now, now + nanos(length))?;
+            let extended = self.blocks.extend(hash, now, now + nanos(length));
+            extended.inspect_err(|_| trace::no_room_for_block(self.name()))?;
+            trace::blocked(self.name(), None, length, "block_for");
             self.follow_block(hash);
         }
         Ok(())
@@ -119,11 +122,15 @@ impl Engine {
         let start = at.unwrap_or(now);
         match self.blocks.start(key.hash, now, (start, start + length)) {
             Updated::Stored(end) => {
+                trace::blocked_when_limited(self, key, length);
                 decision.during_block(Outcome::Limited, end.saturating_sub(start))
             }
             // Of refusals that race, one starts the block.
             Updated::Kept(end) => decision.during_block(Outcome::Blocked, end - start),
-            Updated::Full => decision,
+            Updated::Full => {
+                trace::no_room_for_block(self.name());
+                decision
+            }
         }
     }
 

@@ -297,6 +297,7 @@ impl TierChange<'_> {
             };
             let pool =
                 prepare().map_err(|error: Error| error.of(format!("tier {:?}", tier.name)))?;
+            engine.store.pool(pool).label.set(engine.name(), Some(tier.name), "keys");
             taken.push(pool);
             self.pools.push(pool);
             if tier.block_when_limited > 0 {

@@ -155,6 +155,8 @@ impl Engine {
             store: Store::new(Pool::new(settings.pool, Memory::Heap, 0), has_tiers),
             settings,
         };
+        engine.store.first.label.set(engine.name(), None, "keys");
+        engine.blocks.0.label.set(engine.name(), None, "blocks");
         engine.prepare(&policy, 0)?;
         engine.own.set(&engine.registry.add_live(plan));
         if plan.block_when_limited > 0 {

@@ -225,6 +225,14 @@ impl fmt::Display for Verdict<'_> {
 /// refuse other calls.
 pub fn check_all<'a>(mut limits: impl AsMut<[Limit<'a>]>, cost: u64) -> Verdict<'a> {
     let limits = limits.as_mut();
+    let verdict = check_all_untraced(limits, cost);
+    crate::trace::verdict(limits, &verdict);
+    verdict
+}
+
+/// For a caller that reports the refusal itself.
+#[inline(always)]
+pub(crate) fn check_all_untraced<'a>(limits: &mut [Limit<'a>], cost: u64) -> Verdict<'a> {
     if let [only] = limits
         && !(only.listing.queues && only.engine.may_queue(only.key))
     {
@@ -244,6 +252,15 @@ pub fn acquire_all<'a>(
     cost: u64,
 ) -> Result<Receipt, Verdict<'a>> {
     let limits = limits.as_mut();
+    acquire_all_untraced(limits, cost).inspect_err(|verdict| crate::trace::verdict(limits, verdict))
+}
+
+/// For a caller that reports the refusal itself.
+#[inline(always)]
+pub(crate) fn acquire_all_untraced<'a>(
+    limits: &mut [Limit<'a>],
+    cost: u64,
+) -> Result<Receipt, Verdict<'a>> {
     let verdict = charge_all(limits, cost, true);
     if !verdict.is_allowed() {
         return Err(verdict);

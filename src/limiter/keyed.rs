@@ -120,7 +120,7 @@ impl<K: Hash + ?Sized> Limiter<K> {
                 count += 1;
             }
             self.engine.check_each(&hashed[..count], |decision| {
-                decided(position, decision);
+                decided(position, crate::trace::decided(&self.engine, Key::own(0), decision));
                 position += 1;
             });
             if count < STRIDE {

@@ -66,13 +66,13 @@ impl Lease {
         if self.last.engine.has_blocks()
             && let Some(refusal) = self.refusal_by_block(cost)
         {
-            return refusal;
+            return crate::trace::decided(&self.route.engine, self.route.key, refusal);
         }
         match self.stock.checked_sub(cost) {
             Some(stock) => self.stock = stock,
             None => {
                 if let Err(refusal) = self.restock(cost) {
-                    return refusal;
+                    return crate::trace::decided(&self.route.engine, self.route.key, refusal);
                 }
             }
         }

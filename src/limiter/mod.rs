@@ -21,9 +21,9 @@ pub(crate) mod wait;
 
 pub use builder::Builder;
 pub use direct::DirectLimiter;
-#[cfg(feature = "tower")]
-pub(crate) use group::peek_all;
 pub use group::{Limit, Verdict, acquire_all, check_all};
+#[cfg(feature = "tower")]
+pub(crate) use group::{acquire_all_untraced, check_all_untraced, peek_all};
 pub use keyed::Limiter;
 pub use lease::Lease;
 pub use meter::{Meter, MeterState};

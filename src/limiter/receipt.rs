@@ -75,7 +75,9 @@ impl Receipt {
         key: Key,
         request: Request,
     ) -> Result<Self, Decision> {
-        engine.admit(key, request).map(|admitted| Self::single(engine.clone(), admitted))
+        let admitted =
+            engine.admit(key, request).map_err(|no| crate::trace::decided(engine, key, no));
+        admitted.map(|admitted| Self::single(engine.clone(), admitted))
     }
 
     pub(crate) fn single(engine: Arc<Engine>, Admitted { decision, record }: Admitted) -> Self {

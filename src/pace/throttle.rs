@@ -291,7 +291,7 @@ impl Throttle {
             _ => {
                 self.misses = 0;
                 self.release();
-                Err(refusal)
+                Err(crate::trace::decided(&self.route.engine, self.route.key, refusal))
             }
         }
     }
@@ -320,7 +320,7 @@ impl Throttle {
         });
         let margin = self.sizes.slip().saturating_mul(1 << self.misses.min(MOST_MISSES));
         let patience = due.saturating_sub(now).saturating_add(margin);
-        self.wait = Some(wait.within(Duration::from_nanos(patience)));
+        self.wait = Some(wait.within(Duration::from_nanos(patience)).untraced());
         self.asked = Asked {
             cost,
             policy: Some(self.sizes.policy),

@@ -10,6 +10,7 @@ use once_cell::race::OnceBox;
 
 use crate::error::{Error, ErrorKind};
 use crate::sync::Segments;
+use crate::trace::TableLabel;
 pub(crate) use blocks::Blocks;
 use log::LogStore;
 use memory::Memory;
@@ -57,13 +58,14 @@ pub(crate) struct Pool {
     /// Allocated once a policy needs it.
     table: OnceBox<Table>,
     pub settings: PoolSettings,
+    pub label: TableLabel,
     memory: Memory,
     rank: u64,
 }
 
 impl Pool {
     pub(crate) fn new(settings: PoolSettings, memory: Memory, rank: u64) -> Self {
-        Self { table: OnceBox::new(), settings, memory, rank }
+        Self { table: OnceBox::new(), settings, label: TableLabel::default(), memory, rank }
     }
 
     #[inline(always)]
@@ -74,7 +76,7 @@ impl Pool {
     #[inline]
     pub(crate) fn table_or_allocate(&self) -> Result<&Table, Error> {
         let allocate = || Table::in_memory(self.settings.size, self.memory.clone(), self.rank);
-        self.table.get_or_try_init(|| allocate().map(Box::new))
+        self.table.get_or_try_init(|| allocate().map(|it| Box::new(it.labelled(&self.label))))
     }
 }
 
@@ -121,7 +123,9 @@ impl Store {
 
     #[inline(always)]
     pub(crate) fn logs(&self) -> &LogStore {
-        self.logs.get_or_init(|| LogStore::new(&self.first.settings.size).into())
+        self.logs.get_or_init(|| {
+            LogStore::new(&self.first.settings.size, self.first.label.clone()).into()
+        })
     }
 
     pub(crate) fn logs_in_use(&self) -> Option<&LogStore> {

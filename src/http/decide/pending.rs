@@ -42,7 +42,7 @@ impl PendingRequest {
     pub(in crate::http) fn enqueued(mut self) -> Self {
         self.local = LocalCharge::all_of(&self.receipt).collect();
         let has_turn = |receipt: &mut Receipt| !self.set.is_dry_run && !receipt.delay().is_zero();
-        self.turn = self.receipt.local.take_if(has_turn).map(Receipt::wait);
+        self.turn = self.receipt.local.take_if(has_turn).map(|it| it.wait().untraced());
         self
     }
 

@@ -20,7 +20,8 @@ use crate::http::response::headers::RateLimitHeaders;
 use crate::http::response::refusal::{RefusalCause, RuleOutcomes, drop_body};
 use crate::http::response::status::LimitStatus;
 use crate::http::{Dialect, Refusal, RequestHead};
-use crate::{Decision, Limit, Outcome, acquire_all, check_all};
+use crate::limiter::{acquire_all_untraced, check_all_untraced};
+use crate::{Decision, Limit, Outcome, check_all};
 
 /// A layer with up to this many limits keeps them on the stack.
 const USUAL_LIMITS: usize = 4;
@@ -174,12 +175,12 @@ impl RuleSet {
         let (decision, receipt) = if let Some(refusal) = refusal {
             (refusal, None)
         } else if may_wait || self.keeps_receipts() || !remote.is_empty() {
-            match acquire_all(&mut limits, cost) {
+            match acquire_all_untraced(&mut limits, cost) {
                 Ok(receipt) => (receipt.decision(), Some(RequestReceipt::new(cost, receipt))),
                 Err(verdict) => (verdict.decision(), None),
             }
         } else {
-            (check_all(&mut limits, cost).decision(), None)
+            (check_all_untraced(&mut limits, cost).decision(), None)
         };
         let outcomes = limits.iter().filter_map(|limit| Some(limit.decision()?.outcome()));
         let mut outcomes: Outcomes = positions.iter().copied().zip(outcomes).collect();
@@ -273,7 +274,8 @@ impl RuleSet {
         cause: RefusalCause,
     ) -> Disposition {
         self.count_one(position, cause);
-        self.refuse(request, Refusal::without_key(request, cause)).map(|()| self.unlimited()).into()
+        let refusal = Refusal::without_key(request, &self.rules[position], cause);
+        self.refuse(request, refusal).map(|()| self.unlimited()).into()
     }
 
     /// Reports the refusal, and fails with its response unless this is a dry run.
@@ -283,6 +285,7 @@ impl RuleSet {
         refusal: Refusal<'_>,
     ) -> Result<(), Box<Response<Bytes>>> {
         let refusal = &refusal.in_dry_run(self.is_dry_run);
+        refusal.trace();
         if let Some(report) = &self.config.on_refusal {
             report(request, refusal);
         }

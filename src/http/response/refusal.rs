@@ -14,7 +14,7 @@ use crate::http::Rule;
 use crate::http::key::extractor::KeyError;
 use crate::http::key::head::RequestHead;
 use crate::http::key::refused;
-use crate::{Decision, Outcome};
+use crate::{Decision, Outcome, trace};
 
 pub(in crate::http) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -51,6 +51,15 @@ impl RefusalCause {
                  With tonic, enable its `tonic` feature. Otherwise put the peer's `SocketAddr` in \
                  the request's extensions, or set `RateLimitLayer::peer_address`"
             }
+        }
+    }
+
+    fn reason(self) -> &'static str {
+        match self {
+            Self::Limit(outcome) => trace::reason_for(outcome),
+            Self::InFlight => trace::reason_for(Outcome::Limited),
+            Self::Key(KeyError::NoPeer) => "no_peer_address",
+            Self::Key(KeyError::Missing | KeyError::Malformed) => "no_key",
         }
     }
 
@@ -104,8 +113,13 @@ impl<'a> Refusal<'a> {
         Self { cause, decision: Some(decision), statuses, is_dry_run: false, source }
     }
 
-    pub(in crate::http) fn without_key(request: &'a RequestHead<'a>, cause: RefusalCause) -> Self {
-        let source = AssertUnwindSafe(RuleOutcomes { request, rules: &[], outcomes: &[] });
+    pub(in crate::http) fn without_key(
+        request: &'a RequestHead<'a>,
+        rule: &'a Rule,
+        cause: RefusalCause,
+    ) -> Self {
+        let rules = std::slice::from_ref(rule);
+        let source = AssertUnwindSafe(RuleOutcomes { request, rules, outcomes: &[] });
         Self { cause, decision: None, statuses: &[], is_dry_run: false, source }
     }
 
@@ -159,6 +173,28 @@ impl<'a> Refusal<'a> {
     /// ```
     pub fn key_text(&self) -> Option<String> {
         self.refusers().find_map(|rule| refused::text_of(rule, self.source.request))
+    }
+
+    /// One event for the request, which names the limit whose decision it got.
+    #[inline]
+    pub(in crate::http) fn trace(&self) {
+        let limiter_and_tier = || {
+            let deciding = self.violated().find(|status| Some(status.decision) == self.decision);
+            match deciding.or_else(|| self.violated().next()) {
+                Some(status) => (&*status.name, status.tier.as_deref()),
+                None => {
+                    (self.refusers().chain(self.source.rules).next().map_or("", Rule::name), None)
+                }
+            }
+        };
+        let (reason, key) = (self.cause.reason(), || self.key_text());
+        trace::refused_with(
+            limiter_and_tier,
+            reason,
+            self.decision.as_ref(),
+            key,
+            Some(self.is_dry_run),
+        );
     }
 
     fn refusers(&self) -> impl Iterator<Item = &Rule> {

@@ -59,6 +59,7 @@ impl Drop for Gate {
 impl Gate {
     pub(super) fn new(limit: u64, settings: GateSettings) -> Result<Self, Error> {
         let seats = Arc::new(Seats::new(limit, Size::new(settings.max_keys))?);
+        seats.table.label.set(&settings.name, None, "in_flight");
         let handles = (seats.size.capacity() / 256).clamp(1, MOST_HANDLES).next_power_of_two();
         let handles = (0..handles).map(|_| Arc::new(CachePadded::new(seats.clone()))).collect();
         Ok(Self { seats, handles, hasher: key_hasher(), settings })
@@ -75,6 +76,12 @@ impl Gate {
             return Ok(Permit(None));
         }
         self.seats.enter(request).map(|seat| self.permit(seat))
+    }
+
+    /// Reports a refusal that is about to be returned to the user.
+    #[inline(always)]
+    pub(super) fn traced(&self, entered: Result<Permit, Decision>) -> Result<Permit, Decision> {
+        entered.inspect_err(|refusal| crate::trace::refused(self.name(), None, refusal))
     }
 
     /// What entering would say if the table has room, with the figures from before it.

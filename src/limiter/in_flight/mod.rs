@@ -109,7 +109,7 @@ impl<K: Hash + ?Sized> InFlight<K> {
     /// Takes `weight` of the key's seats, all or none. A weight of 0 always passes.
     #[inline]
     pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
-        self.gate.try_enter(self.gate.request(key, weight, None))
+        self.gate.traced(self.gate.try_enter(self.gate.request(key, weight, None)))
     }
 
     /// Waits for `weight` of the key's seats.
@@ -144,7 +144,7 @@ impl<K: Hash + ?Sized> Under<'_, InFlight<K>, u64> {
     #[inline]
     pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
         let gate = &self.limiter.gate;
-        gate.try_enter(gate.request(key, weight, Some(self.limit)))
+        gate.traced(gate.try_enter(gate.request(key, weight, Some(self.limit))))
     }
 
     /// See [`InFlight::wait`].

@@ -20,7 +20,7 @@ pub(super) const WAITING: u64 = 1 << 62;
 const MOST: u64 = WAITING - 1;
 
 pub(super) struct Seats {
-    table: Table,
+    pub table: Table,
     limit: AtomicU64,
     pub size: Size,
     /// Allocated for the first waiter.

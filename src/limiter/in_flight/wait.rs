@@ -68,7 +68,8 @@ impl PermitWait {
 
     /// Blocks this thread until the call has its seat.
     pub fn blocking(mut self) -> Result<Permit, Decision> {
-        block_on(|waker| self.advance(waker))
+        let entered = block_on(|waker| self.advance(waker));
+        self.gate.traced(entered)
     }
 
     /// One poll, for the models, which have no timer.
@@ -126,7 +127,7 @@ impl Future for PermitWait {
         let mut timer = std::mem::take(&mut self.timer);
         let polled = timer.poll(context, |waker| self.advance(waker));
         self.timer = timer;
-        polled
+        polled.map(|entered| self.gate.traced(entered))
     }
 }
 

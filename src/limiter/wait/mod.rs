@@ -3,6 +3,8 @@
 mod blocking;
 #[cfg(any(feature = "tokio", feature = "any-runtime"))]
 mod future;
+#[cfg(not(any(feature = "tokio", feature = "any-runtime")))]
+mod no_runtime;
 
 use std::fmt;
 use std::task::Waker;
@@ -59,6 +61,7 @@ pub struct Wait {
     deadline: Option<u64>,
     /// Taken when the wait starts, and kept if its key changes tier.
     ticket: Option<Ticket>,
+    is_traced: bool,
     #[cfg(any(feature = "tokio", feature = "any-runtime"))]
     timer: Timer,
 }
@@ -95,9 +98,16 @@ impl Wait {
             patience: None,
             deadline: None,
             ticket: None,
+            is_traced: true,
             #[cfg(any(feature = "tokio", feature = "any-runtime"))]
             timer: Timer::default(),
         }
+    }
+
+    /// For a caller that reports the refusal itself, or waits again after it.
+    pub(crate) fn untraced(mut self) -> Self {
+        self.is_traced = false;
+        self
     }
 
     /// Fails, with nothing charged, as soon as it is known that the call cannot go within
@@ -132,6 +142,10 @@ impl Wait {
     fn try_advance(&mut self, waker: &Waker) -> Result<Option<Progress<Waited>>, Decision> {
         let ticket = *self.ticket.get_or_insert_with(new_ticket);
         let (patience, deadline) = (self.patience, &mut self.deadline);
+        let traced = |engine: &Engine, key, refusal| match self.is_traced {
+            true => crate::trace::decided(engine, key, refusal),
+            false => refusal,
+        };
         let mut deadline_on = |engine: &Engine| match patience {
             Some(patience) => {
                 *deadline.get_or_insert_with(|| engine.clock().now() + nanos(patience))
@@ -140,7 +154,9 @@ impl Wait {
         };
         if let (Some((route, cost)), None) = (&self.call, &self.receipt) {
             let Route { engine, key } = route;
-            let admitted = engine.join_queue((*key, *cost), ticket, deadline_on(engine))?;
+            let admitted = engine
+                .join_queue((*key, *cost), ticket, deadline_on(engine))
+                .map_err(|refusal| traced(engine, *key, refusal))?;
             self.receipt = Some(Receipt::single(engine.clone(), admitted));
         }
         let receipt = self.receipt.as_mut().expect("a finished `Wait` was polled again");
@@ -149,7 +165,8 @@ impl Wait {
             let engine = &charge.engine;
             match engine
                 .poll_turn(&mut charge.record, (ticket, deadline_on(engine)), waker)
-                .transpose()?
+                .transpose()
+                .map_err(|refusal| traced(engine, charge.record.key, refusal))?
             {
                 Some(WaitStatus::Later(time)) => {
                     let span = time.saturating_sub(engine.clock().now());

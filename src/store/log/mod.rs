@@ -14,6 +14,7 @@ use super::table::Size;
 use super::{Owner, PoolSettings, shard_of};
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{Mutex, MutexGuard, unpoisoned};
+use crate::trace::TableLabel;
 pub(crate) use budget::{Budget, Budgets};
 use shard::FEWEST_ENTRIES;
 pub(crate) use shard::{KeyLog, LogShard};
@@ -43,18 +44,20 @@ pub(crate) struct NewLog {
 pub(crate) struct LogStore {
     shards: Box<[CachePadded<Mutex<LogShard>>]>,
     pub budgets: Budgets,
+    label: TableLabel,
     /// After a search of all shards has found no memory, as many searches are skipped, which makes
     /// their cost constant. Relaxed: it is only a hint.
     searches_to_skip: AtomicUsize,
 }
 
 impl LogStore {
-    pub(super) fn new(size: &Size) -> Self {
+    pub(super) fn new(size: &Size, label: TableLabel) -> Self {
         let keys = if size.is_for_few_keys() { 0 } else { size.capacity() };
         let shards = 0..(keys / KEYS_PER_SHARD).clamp(1, MOST_SHARDS);
         Self {
             shards: shards.map(|_| CachePadded::new(Mutex::new(LogShard::default()))).collect(),
             budgets: Budgets::default(),
+            label,
             searches_to_skip: AtomicUsize::new(0),
         }
     }
@@ -120,6 +123,7 @@ impl LogStore {
             let evict = |shard: &mut LogShard| shard.evict(new.pool, now, &self.budgets);
             (new.owner.evicts && self.any_shard(shard, evict)).then_some(())?;
             budget.evictions.fetch_add(1, Relaxed);
+            self.label.evicted();
         }
         self.reclaim(shard, (FEWEST_ENTRIES, FEWEST_ENTRIES), (new.pool, budget), now);
         shard.open(new, now).map(|()| budget.add_key(FEWEST_ENTRIES))

@@ -46,9 +46,10 @@ impl Table {
         Progress(self.status[PROGRESS].load(Ordering::Acquire))
     }
 
-    fn advance_to(&self, progress: Progress) {
+    /// Returns the progress before.
+    fn advance_to(&self, progress: Progress) -> Progress {
         // SeqCst: it publishes the copies, and takes its place in the order of G4.
-        self.status[PROGRESS].fetch_max(progress.0, Ordering::SeqCst);
+        Progress(self.status[PROGRESS].fetch_max(progress.0, Ordering::SeqCst))
     }
 
     /// Whether what was just read in `level` is the truth, and not left behind by growth.
@@ -101,8 +102,11 @@ impl Table {
         if !level.is_settled() {
             return true;
         }
-        let next = self.level(level.number + 1);
-        next.inspect(|next| self.advance_to(Progress::new(next.number, 0))).is_some()
+        let Some(next) = self.level(level.number + 1) else { return false };
+        if self.advance_to(Progress::new(next.number, 0)).level() < next.number {
+            self.label.grew(next.lines().len() * super::slot::LINE_SLOTS);
+        }
+        true
     }
 
     /// Moves the buckets that could hold `key`, and the next few. Returns the level they go to.

@@ -310,6 +310,7 @@ impl Table {
         }
         if weight > 0 {
             counters.count_eviction();
+            self.label.evicted();
         }
         Some(Found { seen, ..found })
     }

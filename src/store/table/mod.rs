@@ -35,6 +35,7 @@ use once_cell::race::OnceBox;
 use super::memory::{Array, Memory};
 use crate::error::{Error, ErrorKind};
 use crate::sync::{AtomicU64, Ordering, hint, thread_number, until_done};
+use crate::trace::TableLabel;
 pub(crate) use counters::{Counters, Totals};
 pub use insert::WhenFull;
 use level::{Found, Level, Search};
@@ -110,6 +111,7 @@ pub(crate) struct Table {
     memory: Memory,
     /// Orders the tables of one limiter.
     rank: u64,
+    pub label: TableLabel,
 }
 
 impl Table {
@@ -123,7 +125,16 @@ impl Table {
         let allocate = || {
             let (status, counters) = (memory.array(0, 2)?, memory.array(1, size.counter_shards())?);
             let (latest, levels) = (AtomicPtr::default(), Default::default());
-            let table = Self { latest, status, counters, levels, size, memory, rank };
+            let table = Self {
+                latest,
+                status,
+                counters,
+                levels,
+                size,
+                memory,
+                rank,
+                label: TableLabel::default(),
+            };
             let first = table.level(0)?;
             table.set_latest(first);
             if size.max_keys.is_some() {
@@ -144,6 +155,11 @@ impl Table {
             };
             Error::new(ErrorKind::OutOfMemory, message)
         })
+    }
+
+    pub(super) fn labelled(mut self, label: &TableLabel) -> Self {
+        self.label = label.clone();
+        self
     }
 
     /// `None` if the table does not grow that far, or there is no memory.
