@@ -53,15 +53,17 @@ fn minted(params: &Params, now: u64) -> u64 {
 }
 
 /// A `position` among the units of `from`, as one among those of `to` that is as many tokens from
-/// what has been minted at `time`. Whole tokens stay exact, and the rest is rounded down.
+/// what has been minted at `time`. It is rounded down, but never past a whole token, so that no
+/// number of conversions makes room for a call.
 pub(crate) fn locate(from: &Params, to: &Params, position: i128, time: u64) -> i128 {
     let (old, new) = (minted_exactly(from, time), minted_exactly(to, time));
     let (old_unit, new_unit) = (u128::from(from.unit.max(1)), u128::from(to.unit));
-    let ahead = (position - (old >> FRACTION) as i128).clamp(-(1 << 64), 1 << 64);
+    let ahead = (position - (old >> FRACTION) as i128 - 1).clamp(-(1 << 64), 1 << 64);
     let (tokens, over) = (ahead.div_euclid(old_unit as i128), ahead.rem_euclid(old_unit as i128));
-    let over = ((over as u128) << FRACTION).saturating_sub(old % (1 << FRACTION));
+    let over = ((over as u128 + 1) << FRACTION) - old % (1 << FRACTION);
     let over = over / old_unit * new_unit + over % old_unit * new_unit / old_unit;
-    ((new + over) >> FRACTION) as i128 + tokens * new_unit as i128
+    let least = (new >> FRACTION) + u128::from(tokens >= 0);
+    ((new + over) >> FRACTION).max(least) as i128 + tokens * new_unit as i128
 }
 
 pub(crate) struct BucketGauge {
@@ -84,7 +86,7 @@ impl BucketGauge {
 
     /// The same debt in tokens, as a state under `next`.
     pub(super) fn converted(&self, next: &Params) -> u64 {
-        locate(&self.params, next, self.full_at.into(), self.now).min(MAX_STATE.into()) as u64
+        locate(&self.params, next, self.full_at.into(), self.now).clamp(0, MAX_STATE.into()) as u64
     }
 
     /// The state under `next` that has no tokens left until this one has any.

@@ -10,16 +10,18 @@ use hashbrown::HashMap;
 use once_cell::race::OnceBox;
 
 use super::change::{Changer, Usage};
+use super::decide::Effect;
 use super::key::Chosen;
 use super::plan::{LivePlan, salt_of_text};
 use super::registry::PlanSettings;
 use super::wait_queue::Wakeups;
 use super::word::Count;
-use super::{Engine, Key, Plan, Settings, Stats};
+use super::{Call, Engine, Key, Plan, Settings, Stats};
+use crate::algorithm::Request;
 use crate::error::Error;
 use crate::policy::Policy;
 use crate::store::memory::Memory;
-use crate::store::table::{Change, KEY_MASK, Size, Table};
+use crate::store::table::{Change, Size, Table};
 use crate::store::{NO_TIER, Owner, Pool, PoolSettings};
 use crate::sync::{AtomicU64, Ordering, Segments, unpoisoned};
 
@@ -211,15 +213,12 @@ impl Engine {
 
     /// Keeps the key's counts from being evicted, as they could be in the tier that it has left.
     pub(crate) fn protect(&self, hash: u64) {
-        for (salt, is_log) in self.registry.shapes() {
-            let key = (hash ^ salt) & KEY_MASK;
-            if let Some(logs) = self.store.logs_in_use().filter(|_| is_log) {
-                logs.lock(key).find(key).map(|found| found.owner.evicts = false);
-            }
-            let entry = self.store.tables().find_map(|table| table.get(key)).filter(|_| !is_log);
-            let Some(record) = entry.and_then(|entry| self.registry.record(entry.id)) else {
+        for plan in self.plans_of_counts(hash).iter().filter(|plan| plan.owner.evicts) {
+            if let Some(logs) = self.store.logs_in_use().filter(|_| plan.is_log()) {
+                let key = plan.count_of(hash);
+                logs.lock(key).edit(key, &logs.budgets, |found| found.owner.evicts = false);
                 continue;
-            };
+            }
             let protect = |count: Count<'_>| {
                 self.update_word(count, (0, None), &mut |found| {
                     let wanted = found.is_stored && found.plan.owner.evicts;
@@ -231,7 +230,11 @@ impl Engine {
                 })
             };
             // An account protects its count, and the key's next call does so for good.
-            _ = self.on_count((hash, || record.load(self.version())), protect, |_, _, _| Ok(()));
+            _ = self.on_count(
+                (hash, || Plan { version: self.version(), ..*plan }),
+                protect,
+                |_, _, _| Ok(()),
+            );
         }
     }
 
@@ -410,6 +413,8 @@ impl TierChange<'_> {
             Some(key) => {
                 let wakeups = engine.around_waiters(key.hash, change);
                 self.wakeups.extend(wakeups.into_iter().filter(|it| !it.is_empty()));
+                // As a refused call would: an upgrade need not wait for the key's next call.
+                engine.decide(key, Call::with(Effect::Convert, Request::check(0)));
                 if protects && !engine.plan(key).owner.evicts {
                     engine.protect(key.hash);
                 }

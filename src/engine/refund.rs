@@ -55,6 +55,16 @@ impl Engine {
 
     /// Lowers what the key has used by `cost`, down to nothing.
     pub(crate) fn credit(&self, key: Key, cost: u64) {
+        #[cfg(feature = "tiers")]
+        if let super::Choice::Tiered { named: None, .. } = key.choice
+            && self.peek_n(key, 0).used() == 0
+        {
+            // The key may be blocked for now, or its callers may name its tier.
+            return self.plans_of_counts(key.hash).iter().for_each(|plan| {
+                let plan = || Plan { version: self.version(), ..*plan };
+                self.lower(key.hash, plan, Lowering::Credit(cost));
+            });
+        }
         self.lower(key.hash, || self.plan(key), Lowering::Credit(cost));
     }
 

@@ -1,10 +1,10 @@
 //! Forgetting counts, and going through all of them.
 
-use super::plan::NO_ID;
 use super::registry::PlanSettings;
 use super::word::HAS_ACCOUNT;
 use super::{Engine, Plan};
 use crate::policy::{Algorithm, Policy};
+use crate::store::Owner;
 use crate::store::table::{Change, KEY_MASK, Plain};
 
 impl Engine {
@@ -63,18 +63,49 @@ impl Engine {
                 |it: &mut crate::store::log::KeyLog| (it.key, it.period, it.owner, it.pool);
             let logs: Vec<_> = { shard }.iter_mut().map(describe).collect();
             for (key, period, owner, pool) in logs {
-                // A log does not know its count, and any will do.
-                let Ok(policy) = Policy::checked(Algorithm::SlidingLog, 1, period.into(), 1) else {
-                    continue;
-                };
-                let namespace = self.namespace_of(owner);
-                let settings =
-                    PlanSettings { policy, owner, namespace, pool, block_when_limited: 0 };
-                let plan =
-                    Plan { id: NO_ID, version: self.version(), ..settings.plan(0, &self.clock) };
-                visit(key ^ plan.salt, &plan);
+                if let Some(plan) = self.plan_of_log((period, owner, pool)) {
+                    visit(key ^ plan.salt, &plan);
+                }
             }
         }
+    }
+
+    /// A lasting plan for each count that the key has.
+    #[cfg(feature = "tiers")]
+    pub(super) fn plans_of_counts(&self, hash: u64) -> Vec<Plan> {
+        let plan_of = |(salt, is_log): (u64, bool)| {
+            let key = (hash ^ salt) & KEY_MASK;
+            if is_log {
+                let log = self
+                    .store
+                    .logs_in_use()?
+                    .lock(key)
+                    .find(key)
+                    .map(|it| (it.period, it.owner, it.pool));
+                return self.plan_of_log(log?);
+            }
+            let Plan { policy, owner, pool, .. } = loop {
+                let (version, entry) =
+                    (self.version(), self.store.tables().find_map(|it| it.get(key))?);
+                let plan = match self.registry.record(entry.id) {
+                    Some(record) => record.load(version),
+                    None => self.with_open_account(hash, salt, |account, _| *account.plan())?,
+                };
+                if self.is_current(version) {
+                    break plan;
+                }
+            };
+            Some(self.plan_of_owner(policy, owner, pool))
+        };
+        self.registry.shapes().filter_map(plan_of).collect()
+    }
+
+    fn plan_of_log(&self, (period, owner, pool): (u64, Owner, u32)) -> Option<Plan> {
+        // A log does not know its count, and any will do.
+        let policy = Policy::checked(Algorithm::SlidingLog, 1, period.into(), 1).ok()?;
+        let namespace = self.namespace_of(owner);
+        let settings = PlanSettings { policy, owner, namespace, pool, block_when_limited: 0 };
+        Some(Plan { version: self.version(), ..settings.plan(0, &self.clock) })
     }
 
     /// Forgets the counts whose plans are `wanted`. It lets no waiter go.

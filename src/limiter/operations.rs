@@ -69,6 +69,9 @@ macro_rules! operations {
 
         /// Gives back `cost` of what is [used](crate::Decision::used), down to nothing. It needs no
         /// receipt, and nothing is saved up: for a bonus, raise the limit.
+        ///
+        /// It lowers the count of the policy in force. If a key of a `TieredLimiter` has used nothing
+        /// under that, as while it is `blocked`, it lowers the key's other counts.
         pub fn credit(&self, $($key: $key_type,)? cost: u64) {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
             engine.credit(key, cost);

@@ -70,7 +70,7 @@ impl Account {
         &mut self.ledger.get_or_insert_with(|| Ledger::new(0)).layers
     }
 
-    #[cfg(feature = "save")]
+    #[cfg(any(feature = "save", feature = "tiers"))]
     pub(super) fn plan(&self) -> &Plan {
         &self.plan
     }
