@@ -1,6 +1,6 @@
 //! What reaches a `metrics` recorder, read back as Prometheus text.
 
-use dripgate::{Limiter, ManualClock, TieredLimiter};
+use dripgate::{Limiter, ManualClock, TieredLimiter, WhenFull};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
 fn scrape(recorder: &PrometheusRecorder, publish: impl FnOnce()) -> String {
@@ -16,7 +16,7 @@ fn value(text: &str, series: &str) -> u64 {
 
 fn limiter<K: ?Sized>(name: &str, policy: &str) -> Limiter<K> {
     let builder = Limiter::builder(policy.parse().unwrap()).clock(ManualClock::new());
-    builder.name(name).max_keys(100).build().unwrap()
+    builder.name(name).max_keys(100).when_full(WhenFull::EvictLeastUsed).build().unwrap()
 }
 
 #[test]
@@ -66,8 +66,9 @@ fn counters_go_on_when_a_limiter_is_built_again_under_its_name() {
     // Fewer than the last one's, and then more.
     for keys in [5_000, 1_000, 9_000] {
         let plain = limiter::<u32>("ip", "1/h");
-        let tiers =
-            toml::from_str("default = 'free'\ntiers.free = { policy = '1/h', max_keys = 99 }");
+        let tiers = toml::from_str(
+            "default = 'free'\ntiers.free = { policy = '1/h', max_keys = 99, when_full = 'evict-least-used' }",
+        );
         let tiered = TieredLimiter::<str>::builder(tiers.unwrap()).name("api").build().unwrap();
         for key in 0..keys {
             assert!(plain.check(&key).is_allowed() && tiered.check(&key.to_string()).is_allowed());

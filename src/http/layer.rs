@@ -162,10 +162,9 @@ impl RateLimitLayer {
     /// still running can start it too.
     ///
     /// ```
-    /// # use dripgate::{AddressKey, InFlight, Limiter, WhenFull, http::RateLimitLayer};
+    /// # use dripgate::{AddressKey, InFlight, Limiter, http::RateLimitLayer};
     /// # use std::time::Duration;
     /// let failures = Limiter::builder("sliding-log 5/15min".parse()?)
-    ///     .when_full(WhenFull::Refuse)
     ///     .block_when_limited(Duration::from_secs(15 * 60))
     ///     .build()?;
     /// // Neither a redirect after a good login nor the backend's 503 is a wrong guess.

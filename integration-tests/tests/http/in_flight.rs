@@ -272,11 +272,12 @@ async fn the_limit_can_change_and_a_full_table_charges_no_rate() {
     assert_eq!(held[0].headers()["x-ratelimit-remaining"], "999");
     permits.set_limit(2);
     held.push(open(&layer, anyone()).await);
-    for host in 0..100 {
-        held.push(open(&layer, from(&format!("198.51.100.{host}"), &[])).await);
+    // Even the smallest table has room for some hundreds.
+    for host in 0..900 {
+        held.push(open(&layer, from(&format!("10.0.{}.{}", host / 256, host % 256), &[])).await);
     }
     let admitted = held.iter().filter(|it| it.status() == 200).count();
-    assert_eq!([held[1].status(), held[101].status()], [200, 503]);
+    assert_eq!([held[1].status(), held[901].status()], [200, 503]);
     assert_eq!(rate.peek().remaining(), 1_000 - admitted as u64);
 
     permits.set_limit(0);

@@ -77,7 +77,12 @@ async fn throttled_adapters_start_no_automatic_block() {
         sleep(1_550).await;
         assert_near(shares(&floods, 2_000).await.iter().sum(), 200_000, 4_000, text);
 
+        // Nor does a refused check, while the adapters are waiting.
         while limiter.check_n("alice", 100).is_allowed() {}
-        assert_eq!(shares(&floods, 60_000).await.iter().sum::<usize>(), 0, "{text}");
+        assert_near(shares(&floods, 2_000).await.iter().sum(), 200_000, 4_000, text);
+
+        while limiter.check_n("bob", 100).is_allowed() {}
+        let blocked = [Flood::new(KINDS[0], &limiter.pacer("bob"), 2_000)];
+        assert_eq!(shares(&blocked, 2_000).await, [0], "{text}");
     }
 }
