@@ -3,20 +3,22 @@
 use std::convert::Infallible;
 use std::error::Error;
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{HeaderMap, HeaderName, StatusCode};
+use axum::extract::{Path, Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{map_request, map_request_with_state};
 use axum::routing::{get, post};
-use axum::{Extension, Router, extract};
-use dripgate::http::{Admission, RateLimitLayer, RequestHead, RequestReceipt, Rule};
-use dripgate::{AddressKey, InFlight, Limiter, TieredLimiter, Tiers, WhenFull};
+use axum::{Extension, Router};
+use dripgate::http::{Admission, Dialect, RateLimitLayer, RequestHead, RequestReceipt, Rule};
+use dripgate::{AddressKey, Clock, InFlight, Limiter, Policy, WhenFull};
 use heavykeeper::TopK;
 use metrics_exporter_prometheus::PrometheusHandle;
 
-const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+use super::customers::{Customer, Customers};
+
 /// Charged before a text is generated, and corrected once it has been sent.
 const ESTIMATED_WORDS: u64 = 10;
 
@@ -25,53 +27,66 @@ pub struct App {
     /// For a port that clients cannot reach.
     pub admin: Router,
     /// What is saved.
-    pub limiters: (TieredLimiter<str>, Limiter<str>, Limiter<AddressKey>),
+    pub limiters: (Limiter<u64>, Limiter<u64>, Limiter<AddressKey>),
 }
 
-pub fn app(file: PathBuf, prometheus: PrometheusHandle) -> Result<App, Box<dyn Error>> {
-    let tiers =
-        TieredLimiter::<str>::builder(read_tiers(&file)?).name("api").saveable("key").build()?;
-    let words =
-        Limiter::<str>::builder("10000/month".parse()?).name("words").saveable("key").build()?;
+pub fn app(
+    customers: Customers,
+    prometheus: PrometheusHandle,
+    clock: Clock,
+) -> Result<App, Box<dyn Error>> {
+    // A limiter's own policy is for requests that bring none: here, those of strangers.
+    let by_id = |name: &str, own: Policy| {
+        Limiter::<u64>::builder(own).name(name).clock(clock.clone()).saveable(&0).build()
+    };
+    let (requests, words) = (by_id("api", "5/min".parse()?)?, by_id("words", Policy::blocked())?);
+    let streams = InFlight::<u64>::builder(0).name("streams").build()?;
     let failures = Limiter::builder("sliding-log 5/15min".parse()?)
         .block_when_limited(Duration::from_secs(15 * 60))
-        .when_full(WhenFull::Refuse)
         .name("login")
+        .clock(clock.clone())
         .saveable(&AddressKey::new(Ipv4Addr::LOCALHOST.into()))
         .build()?;
-    let limiters = (tiers.clone(), words.clone(), failures.clone());
+    let addresses = Limiter::<AddressKey>::builder("2000/s".parse()?)
+        .when_full(WhenFull::EvictLeastUsed)
+        .name("address")
+        .clock(clock)
+        .build()?;
+    let limiters = (requests.clone(), words.clone(), failures.clone());
 
-    let by_api_key = Rule::by_header(tiers.clone(), API_KEY).listed_keys_only();
-    let customer = |tiers: TieredLimiter<str>| {
-        move |head: &RequestHead<'_>| listed_key(&tiers, head.headers()).map(String::from)
-    };
-    let running = InFlight::<str>::builder(2).name("running").build()?;
-    let billed = RateLimitLayer::new(by_api_key.clone().fixed_cost(1))
-        .and(Rule::by_key(words.clone(), customer(tiers.clone())))
-        .and(Rule::by_key(running, customer(tiers.clone())))
+    let id = |request: &RequestHead<'_>| Some(customer(request)?.id);
+    let by_plan = Rule::by_key(requests, id).under(|request| Some(customer(request)?.requests));
+    let billed = RateLimitLayer::new(by_plan.clone().fixed_cost(1))
+        .and(Rule::by_key(words.clone(), id).under(|request| Some(customer(request)?.words)))
+        .and(Rule::by_key(streams, id).under_limit(|request| Some(customer(request)?.streams)))
         .cost(|_| ESTIMATED_WORDS)
         .with_admission();
     let logins = RateLimitLayer::new(failures)
         .and(InFlight::<AddressKey>::builder(1).name("attempts").build()?)
         .count_only(|status| status.is_client_error());
+    let floods = RateLimitLayer::new(addresses).headers(Dialect::None);
 
     // The ten most refused clients, in fixed memory.
     let refused = Arc::new(Mutex::new(TopK::<String>::new(10, 1024, 4, 0.9)));
-    let layers = [RateLimitLayer::new(by_api_key), logins, billed].map(|layer| {
+    let layers = [RateLimitLayer::new(by_plan), logins, billed, floods].map(|layer| {
         let refused = refused.clone();
         layer.on_refusal(move |_, refusal| {
-            // An API key comes shortened, so the list gives none away.
             if let Some(key) = refusal.key_text() {
                 refused.lock().unwrap().add(&key, 1);
             }
         })
     });
-    let [api, logins, billed] = layers.clone();
+    let [api, logins, billed, floods] = layers.clone();
+    let customers = Arc::new(customers);
+    // The last layer runs first. So a flood is stopped before it reaches the database.
     let public = Router::new()
-        .route("/", get(async || "hello\n").layer(api.clone()))
-        .route("/usage", get(usage).layer(api).with_state((tiers.clone(), words)))
+        .route("/usage", get(usage).layer(api.clone()).with_state(words))
+        .route("/generate/{words}", get(generate).layer(billed))
+        .route_layer(map_request(require_customer))
+        .route("/", get(async || "hello\n").layer(api))
+        .route_layer(map_request_with_state(customers.clone(), authenticate))
         .route("/login", post(login).layer(logins))
-        .route("/generate/{words}", get(generate).layer(billed));
+        .layer(floods);
 
     let metrics = async move || {
         layers.iter().for_each(RateLimitLayer::publish_metrics);
@@ -89,35 +104,41 @@ pub fn app(file: PathBuf, prometheus: PrometheusHandle) -> Result<App, Box<dyn E
     let admin = Router::new()
         .route("/metrics", get(metrics))
         .route("/refused", get(most_refused))
-        .route("/reload", post(async move || reload(&tiers, &file)));
+        .route("/reload", post(async move || reload(&customers)));
     Ok(App { public, admin, limiters })
 }
 
-/// Stands in for authentication: an invented key must not get a quota of its own.
-fn listed_key<'a>(tiers: &TieredLimiter<str>, headers: &'a HeaderMap) -> Option<&'a str> {
-    headers.get(API_KEY)?.to_str().ok().filter(|key| tiers.is_assigned(key))
+async fn authenticate(State(customers): State<Arc<Customers>>, mut request: Request) -> Request {
+    if let Some(api_key) = request.headers().get("x-api-key").and_then(|it| it.to_str().ok())
+        && let Some(customer) = customers.find(api_key).await
+    {
+        request.extensions_mut().insert(customer);
+    }
+    request
+}
+
+async fn require_customer(request: Request) -> Result<Request, StatusCode> {
+    let is_known = request.extensions().get::<Customer>().is_some();
+    is_known.then_some(request).ok_or(StatusCode::UNAUTHORIZED)
+}
+
+fn customer<'a>(request: &RequestHead<'a>) -> Option<&'a Customer> {
+    request.extensions().get()
 }
 
 async fn usage(
-    extract::State((tiers, words)): extract::State<(TieredLimiter<str>, Limiter<str>)>,
-    headers: HeaderMap,
-) -> Result<String, StatusCode> {
-    let quota = words.peek(listed_key(&tiers, &headers).ok_or(StatusCode::UNAUTHORIZED)?);
-    Ok(format!("{} of {} words this month\n", quota.used(), quota.limit()))
+    State(words): State<Limiter<u64>>,
+    Extension(customer): Extension<Customer>,
+) -> String {
+    let quota = words.under(customer.words).peek(&customer.id);
+    format!("{} of {} words; billing day {}\n", quota.used(), quota.limit(), customer.billing_day)
 }
 
-fn read_tiers(file: &Path) -> Result<Tiers<String>, String> {
-    let in_file = |error: &dyn Error| format!("{}: {error}", file.display());
-    let text = std::fs::read_to_string(file).map_err(|error| in_file(&error))?;
-    toml::from_str(&text).map_err(|error| in_file(&error))
-}
-
-fn reload(limiter: &TieredLimiter<str>, file: &Path) -> (StatusCode, String) {
-    let apply = |tiers| limiter.set_tiers(tiers).map_err(|error| error.to_string());
-    match read_tiers(file).and_then(apply) {
+fn reload(customers: &Customers) -> (StatusCode, String) {
+    match customers.reload() {
         Ok(()) => (StatusCode::OK, "reloaded\n".into()),
         Err(why) => {
-            let message = format!("the old limits stay in force: {}\n", why.trim_end());
+            let message = format!("the old plans stay in force: {}\n", why.trim_end());
             (StatusCode::UNPROCESSABLE_ENTITY, message)
         }
     }
@@ -130,10 +151,7 @@ async fn login(password: String) -> (StatusCode, &'static str) {
     }
 }
 
-async fn generate(
-    extract::Path(words): extract::Path<u16>,
-    Extension(admission): Extension<Admission>,
-) -> Body {
+async fn generate(Path(words): Path<u16>, Extension(admission): Extension<Admission>) -> Body {
     let mut bill = Bill { receipt: admission.take_receipt(), words: 0 };
     let text = (0..words).map(move |_| Ok::<_, Infallible>(bill.next_word()));
     Body::from_stream(futures_util::stream::iter(text))

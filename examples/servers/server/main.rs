@@ -1,4 +1,4 @@
-//! An API with tiers, a monthly quota and a login lockout, which survive a restart.
+//! A gateway that looks up each request's plan, bills by the month and locks out guessers.
 //!
 //! ```sh
 //! cargo run -p dripgate-servers --bin server -- [FILE [ADDRESS [ADMIN_ADDRESS [STATE_FILE]]]]
@@ -7,17 +7,19 @@
 //! `docs/example-server.md` walks through it with `curl`.
 
 mod app;
+mod customers;
 
 use std::error::Error;
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use dripgate::Saveable;
+use dripgate::{Clock, Saveable};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
-const SAMPLE_LIMITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/server/limits.toml");
+const SAMPLE_CUSTOMERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/server/customers.toml");
 /// A crash forgets at most this much.
 const SAVE_EVERY: Duration = Duration::from_secs(5);
 
@@ -30,11 +32,17 @@ async fn main() -> ExitCode {
 
 async fn serve() -> Result<(), Box<dyn Error>> {
     let mut arguments = std::env::args().skip(1);
-    let [file, public, admin] = [SAMPLE_LIMITS, "127.0.0.1:3000", "127.0.0.1:3001"]
+    let [file, public, admin] = [SAMPLE_CUSTOMERS, "127.0.0.1:3000", "127.0.0.1:3001"]
         .map(|default| arguments.next().unwrap_or_else(|| default.to_owned()));
     let state = arguments.next();
 
-    let app = app::app(file.into(), PrometheusBuilder::new().install_recorder()?)?;
+    // `RUST_LOG=dripgate=debug` also shows each refusal.
+    let filter = std::env::var("RUST_LOG").unwrap_or("info".into()).parse::<Targets>()?;
+    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(log).with(filter).init();
+
+    let customers = customers::Customers::open(file.into())?;
+    let app = app::app(customers, PrometheusBuilder::new().install_recorder()?, Clock::default())?;
     if let Some(restored) =
         state.as_ref().map(|it| app.limiters.restore_file(it)).transpose()?.flatten()
     {

@@ -2,14 +2,49 @@
 
 #[path = "../../../examples/servers/server/app.rs"]
 mod app;
+#[path = "../../../examples/servers/server/customers.rs"]
+mod customers;
 
-use dripgate::Saveable;
+use std::time::Duration;
+
+use dripgate::{ManualClock, Saveable};
 use http::Method;
-use metrics_exporter_prometheus::PrometheusBuilder;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use tempfile::NamedTempFile;
 
 use crate::support::*;
 
-const LIMITS: &str = include_str!("../../../examples/servers/server/limits.toml");
+const CUSTOMERS: &str = include_str!("../../../examples/servers/server/customers.toml");
+const DAY: Duration = Duration::from_secs(86_400);
+
+struct Gateway {
+    app: app::App,
+    public: Server,
+    admin: Server,
+    file: NamedTempFile,
+    recorder: PrometheusRecorder,
+}
+
+impl Gateway {
+    async fn start(clock: &ManualClock) -> Self {
+        let file = NamedTempFile::new().unwrap();
+        std::fs::write(&file, CUSTOMERS).unwrap();
+        let customers = customers::Customers::open(file.path().into()).unwrap();
+        let recorder = PrometheusBuilder::new().build_recorder();
+        let app = app::app(customers, recorder.handle(), clock.clone().into()).unwrap();
+        let public = Server::of(app.public.clone()).await;
+        Self { public, admin: Server::of(app.admin.clone()).await, app, file, recorder }
+    }
+
+    async fn get(&self, path: &str, key: &str) -> Reply {
+        self.public.send(request(path, &[("x-api-key", key.as_bytes())])).await
+    }
+
+    async fn reload_with(&self, old: &str, new: &str) -> Reply {
+        std::fs::write(&self.file, CUSTOMERS.replace(old, new)).unwrap();
+        post(self.admin, "/reload", "").await
+    }
+}
 
 async fn post(server: Server, path: &str, body: &'static str) -> Reply {
     let mut request = request(path, &[]).map(|_| body.into());
@@ -18,71 +53,81 @@ async fn post(server: Server, path: &str, body: &'static str) -> Reply {
 }
 
 #[tokio::test]
-async fn tiers_login_billing_reload_restart_and_metrics() {
-    // The example runs on the system's clock, so no token may come back during the test.
-    let limits = |free: &str| LIMITS.replace("5/min", free);
-    let file = format!("{}/limits-{}.toml", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    std::fs::write(&file, limits("2/y")).unwrap();
-    let recorder = PrometheusBuilder::new().build_recorder();
-    let _recording = metrics::set_default_local_recorder(&recorder);
-    let routers = app::app(file.clone().into(), recorder.handle()).unwrap();
-    let (public, admin) = (Server::of(routers.public).await, Server::of(routers.admin).await);
-    let get =
-        async |path, key: &str| public.send(request(path, &[("x-api-key", key.as_bytes())])).await;
-
-    for (key, status) in
-        [("a", 200), ("b", 200), ("c", 429), ("demo-free", 200), ("demo-revoked", 429)]
-    {
-        assert_eq!(get("/", key).await.status, status, "{key}");
+async fn strangers_are_limited_by_address_and_customers_by_plan() {
+    let gateway = Gateway::start(&ManualClock::new()).await;
+    let _recording = metrics::set_default_local_recorder(&gateway.recorder);
+    for (key, status) in [("a", 200), ("b", 200), ("c", 200), ("d", 200), ("e", 200), ("f", 429)] {
+        assert_eq!(gateway.get("/", key).await.status, status, "{key}");
     }
-    let paid = get("/", "demo-paid").await;
-    assert_eq!(paid.header("ratelimit-policy").unwrap(), r#""api/paid";q=1000;w=1"#);
-
-    for (password, status) in [
-        ("open sesame", 200),
-        ("a", 401),
-        ("b", 401),
-        ("open sesame", 200),
-        ("c", 401),
-        ("d", 401),
-        ("e", 401),
-        ("open sesame", 429),
-    ] {
-        assert_eq!(post(public, "/login", password).await.status, status);
+    for (key, shown) in [("demo-free", "q=10;w=60"), ("demo-paid", "q=1000;w=1")] {
+        let policy = gateway.get("/", key).await.header("ratelimit-policy").unwrap();
+        assert_eq!(policy, format!(r#""api";{shown}"#));
     }
+    assert_eq!(gateway.get("/", "demo-suspended").await.status, 429);
+    assert_eq!(gateway.get("/generate/1", "g").await.status, 401);
+    assert_eq!(gateway.get("/", "h").await.status, 429);
+    assert_eq!(gateway.admin.get("/refused").await.text, "2 127.0.0.1\n1 3\n");
+    let metrics = gateway.admin.get("/metrics").await.text;
+    let admitted = r#"dripgate_requests_admitted_total{limiter="api",dry_run="false"} 7"#;
+    assert!(metrics.lines().any(|line| line == admitted), "{metrics}");
+}
 
-    assert_eq!(get("/generate/15000", "demo-paid").await.text.lines().count(), 15000);
-    let in_debt = get("/generate/1", "demo-paid").await;
+#[tokio::test]
+async fn each_quota_renews_on_its_customers_billing_day() {
+    // It starts on the first of January.
+    let clock = ManualClock::new();
+    let gateway = Gateway::start(&clock).await;
+    for key in ["demo-free", "demo-paid"] {
+        assert_eq!(gateway.get("/generate/15000", key).await.text.lines().count(), 15_000);
+    }
+    let in_debt = gateway.get("/generate/1", "demo-paid-2").await;
     assert_eq!(in_debt.json()["violated-policies"], serde_json::json!(["words"]));
-    assert_eq!(get("/usage", "demo-paid").await.text, "15000 of 10000 words this month\n");
+    assert_eq!(in_debt.header("retry-after").unwrap(), (14 * DAY).as_secs().to_string());
+    let usage = gateway.get("/usage", "demo-paid").await.text;
+    assert_eq!(usage, "15000 of 10000 words; billing day 15\n");
 
-    for (bad, why) in [("3/fortnight", "fortnight"), ("0/y", "at least 1")] {
-        std::fs::write(&file, limits(bad)).unwrap();
-        let reply = post(admin, "/reload", "").await;
-        assert!(reply.status == 422 && reply.text.contains(why), "{reply:?}");
-        assert_eq!(get("/", "d").await.status, 429);
-    }
-    std::fs::write(&file, limits("3/y")).unwrap();
-    assert_eq!(post(admin, "/reload", "").await.status, 200);
-    assert_eq!([get("/", "e").await.status, get("/", "f").await.status], [200, 429]);
-    assert_eq!(admin.get("/refused").await.text.lines().next(), Some("5 127.0.0.1"));
-    assert!(!admin.get("/refused").await.text.contains("demo-"));
+    clock.advance(14 * DAY);
+    assert_eq!(gateway.get("/generate/1", "demo-paid").await.status, 200);
+    assert_eq!(gateway.get("/generate/1", "demo-free").await.status, 429);
+}
 
-    let (mut saved, next) = (Vec::new(), app::app(file.clone().into(), recorder.handle()).unwrap());
-    routers.limiters.save(&mut saved).unwrap();
-    next.limiters.restore(&saved[..]).unwrap();
-    let restarted = Server::of(next.public).await;
-    assert_eq!(restarted.get("/").await.status, 429);
-    assert_eq!(post(restarted, "/login", "open sesame").await.status, 429);
-    assert_eq!(next.limiters.1.peek("demo-paid").used(), 15000);
-    std::fs::remove_file(file).unwrap();
-
-    let metrics = admin.get("/metrics").await.text;
-    for line in [
-        r#"dripgate_requests_admitted_total{limiter="api",dry_run="false"} 7"#,
-        r#"dripgate_requests_refused_total{limiter="login",dry_run="false",reason="blocked"} 1"#,
-        r#"dripgate_table_keys{limiter="api",tier="free"} 2"#,
+#[tokio::test]
+async fn an_upgrade_keeps_what_was_used_and_a_bad_file_changes_nothing() {
+    let gateway = Gateway::start(&ManualClock::new()).await;
+    assert_eq!(gateway.get("/generate/1000", "demo-free").await.status, 200);
+    for (old, new, why) in [
+        ("10/min", "3/fortnight", "fortnight"),
+        (r#"plan = "free""#, r#"plan = "gold""#, r#"customer 1: there is no plan "gold""#),
+        ("billing_day = 15", "billing_day = 32", "customer 2: "),
+        ("demo-paid-2", "demo-free", "share an API key"),
     ] {
-        assert!(metrics.lines().any(|found| found == line), "no {line} in\n{metrics}");
+        let reply = gateway.reload_with(old, new).await;
+        assert!(reply.status == 422 && reply.text.contains(why), "{reply:?}");
+        assert_eq!(gateway.get("/generate/1", "demo-free").await.status, 429);
     }
+    assert_eq!(gateway.reload_with(r#"plan = "free""#, r#"plan = "paid""#).await.status, 200);
+    assert_eq!(gateway.get("/generate/5", "demo-free").await.status, 200);
+    assert_eq!(
+        gateway.get("/usage", "demo-free").await.text,
+        "1005 of 10000 words; billing day 1\n"
+    );
+}
+
+#[tokio::test]
+async fn a_lockout_and_a_bill_survive_a_restart() {
+    let clock = ManualClock::new();
+    let gateway = Gateway::start(&clock).await;
+    let right = "open sesame";
+    for password in [right, "a", "b", right, "c", "d", "e"] {
+        let status = if password == right { 200 } else { 401 };
+        assert_eq!(post(gateway.public, "/login", password).await.status, status);
+    }
+    assert_eq!(gateway.get("/generate/300", "demo-paid").await.status, 200);
+
+    let (mut saved, restarted) = (Vec::new(), Gateway::start(&clock).await);
+    gateway.app.limiters.save(&mut saved).unwrap();
+    restarted.app.limiters.restore(&saved[..]).unwrap();
+    assert_eq!(post(restarted.public, "/login", right).await.status, 429);
+    let usage = restarted.get("/usage", "demo-paid").await.text;
+    assert_eq!(usage, "300 of 10000 words; billing day 15\n");
 }
