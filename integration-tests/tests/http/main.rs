@@ -15,6 +15,7 @@ mod grpc;
 mod headers;
 mod in_flight;
 mod keys;
+mod plans;
 mod proxies;
 mod receipts;
 mod refusals;
