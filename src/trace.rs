@@ -14,9 +14,7 @@ use crate::{Decision, Limit, Outcome, Verdict};
 macro_rules! emit {
     ($level:ident, $($event:tt)*) => {
         #[cfg(feature = "tracing")]
-        if tracing::Level::$level <= tracing::level_filters::LevelFilter::current()
-            && let Some(_emitting) = Emitting::begin()
-        {
+        if let Some(_emitting) = Emitting::begin() {
             tracing::event!(target: "dripgate", tracing::Level::$level, $($event)*);
         }
     };
