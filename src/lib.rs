@@ -78,7 +78,7 @@ pub use policy::{Algorithm, Policy};
 pub use save::{Restored, Saveable};
 pub use store::table::WhenFull;
 #[cfg(dripgate_loom)]
-pub use sync::model::hide_stale_values;
+pub use sync::model::{racing, search};
 
 /// Runs the README's example.
 #[cfg(doctest)]

@@ -6,11 +6,15 @@
 //! outlives a bridge, and none is longer than one.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(not(all(test, dripgate_loom)))]
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use crossbeam_utils::CachePadded;
 
 use crate::sync::hint;
+// The bridge is a `static`, so its model includes this file and brings atomics of its own.
+#[cfg(all(test, dripgate_loom))]
+use crate::sync::{AtomicBool, AtomicU64, fence};
 
 /// At NTP's steepest slew of 500 ppm, a bridge this long is off by half a microsecond.
 const BRIDGE_NANOS: u64 = 1_000_000;
@@ -152,7 +156,7 @@ impl Bridge {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(dripgate_loom)))]
 mod tests {
     use std::cell::Cell;
 

@@ -16,6 +16,7 @@ pub(crate) unsafe trait Atomics: Default + Sync {}
 unsafe impl Atomics for AtomicU64 {}
 
 /// Two cache lines, which processors fetch together.
+#[cfg(not(dripgate_loom))]
 pub(crate) const ALIGNMENT: usize = 128;
 
 /// The source of one table's arrays.

@@ -19,14 +19,14 @@ use crossbeam_utils::Backoff;
 #[cfg(dripgate_loom)]
 pub(crate) use loom::sync::{Mutex, MutexGuard, atomic::fence};
 #[cfg(dripgate_loom)]
-pub(crate) use model::{AtomicPair, AtomicU64};
+pub(crate) use model::{AtomicPair, AtomicPtr, AtomicU64};
 #[cfg(all(test, not(dripgate_loom)))]
-pub(crate) use pause::{AtomicPair, AtomicU64};
+pub(crate) use pause::{AtomicPair, AtomicPtr, AtomicU64};
 pub(crate) use segments::Segments;
 #[cfg(not(dripgate_loom))]
 pub(crate) use std::sync::{Mutex, MutexGuard, atomic::fence};
 #[cfg(not(any(test, dripgate_loom)))]
-pub(crate) use {pair::AtomicPair, std::sync::atomic::AtomicU64};
+pub(crate) use {pair::AtomicPair, std::sync::atomic::AtomicPtr, std::sync::atomic::AtomicU64};
 
 /// A `SeqCst` fence after a read-modify-write. On x86 that instruction has been one already.
 #[inline(always)]

@@ -1,42 +1,136 @@
-//! For the loom models: loom's atomics, with a switch that hides stale values.
+//! For the loom models: loom's atomics, and two ways to keep a search of long calls within reach.
 //!
-//! A load that may return any older value multiplies the executions of a long race beyond reach.
-//! With stale values hidden, the same race can be searched for its interleavings alone.
+//! A load that may return any older value multiplies the executions, so a race is first searched for
+//! its interleavings alone, with stale values hidden. And loom is shown only the atomics that some
+//! execution writes during the race: nothing can depend on when the others are read.
 
-use std::cell::Cell;
-use std::sync::Mutex;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, atomic as plain};
 
 use loom::sync::atomic::{self, Ordering};
 
+// std's, which all threads of one model share.
 thread_local! {
-    /// std's, which all threads of one model share.
     static IS_HIDING: Cell<bool> = const { Cell::new(false) };
+    static IS_RACING: Cell<bool> = const { Cell::new(false) };
+    /// The atomics that this execution has made.
+    static MADE: Cell<usize> = const { Cell::new(0) };
+    /// The numbers of those that loom is shown.
+    static SHOWN: RefCell<BTreeSet<usize>> = const { RefCell::new(BTreeSet::new()) };
+    /// Whether this execution has written another, so that the search must start again.
+    static IS_VOID: Cell<bool> = const { Cell::new(false) };
+    static PAIRS: RefCell<Vec<[u64; 2]>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Whether every load returns the latest value, in the models that this thread runs.
-pub fn hide_stale_values(is_hiding: bool) {
-    IS_HIDING.set(is_hiding);
+/// Runs `execution` in every way that loom allows: with stale values hidden, and then with them
+/// shown if that has a bound on its preemptions. Its threads must run within [`racing`].
+pub fn search(
+    (hidden, shown): (usize, Option<usize>),
+    execution: impl Fn() + Send + Sync + 'static,
+) {
+    let execution = Arc::new(execution);
+    // For a deeper search.
+    let deeper = std::env::var("LOOM_MAX_PREEMPTIONS").ok().and_then(|it| it.parse().ok());
+    SHOWN.take();
+    // A shallow search finds most writes, and starts again at less cost.
+    let searches = [(true, Some(1)), (true, deeper.or(Some(hidden))), (false, shown)];
+    for (is_hiding, preemptions) in searches.into_iter().filter(|(_, bound)| bound.is_some()) {
+        IS_HIDING.set(is_hiding);
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = if is_hiding { preemptions } else { deeper.or(preemptions) };
+        model.max_branches = 20_000;
+        while let Err(panic) = search_once(&model, execution.clone()) {
+            if !IS_VOID.get() {
+                panic::resume_unwind(panic);
+            }
+        }
+    }
+}
+
+fn search_once(
+    model: &loom::model::Builder,
+    execution: Arc<impl Fn() + Send + Sync + 'static>,
+) -> std::thread::Result<()> {
+    let execute = move || {
+        IS_VOID.set(false);
+        IS_RACING.set(false);
+        MADE.set(0);
+        PAIRS.set(vec![[0; 2]]);
+        execution();
+        if IS_VOID.get() {
+            panic::resume_unwind(Box::new(()));
+        }
+    };
+    panic::catch_unwind(AssertUnwindSafe(|| model.check(execute)))
+}
+
+/// Runs `race`, which starts threads and joins them.
+pub fn racing<R>(race: impl FnOnce() -> R) -> R {
+    IS_RACING.set(true);
+    let result = race();
+    IS_RACING.set(false);
+    result
+}
+
+fn strongest_or(order: Ordering) -> Ordering {
+    if IS_HIDING.get() { Ordering::SeqCst } else { order }
+}
+
+#[derive(Debug)]
+pub(crate) enum AtomicU64 {
+    Shown(atomic::AtomicU64),
+    /// With its number.
+    Plain(plain::AtomicU64, usize),
+}
+
+impl Default for AtomicU64 {
+    fn default() -> Self {
+        Self::new(0)
+    }
+}
+
+macro_rules! write {
+    ($atomic:ident.$name:ident($($argument:expr),*)) => {
+        match $atomic {
+            Self::Shown(shown) => shown.$name($($argument),*),
+            Self::Plain(plain, number) => {
+                if IS_RACING.get() {
+                    SHOWN.with_borrow_mut(|shown| shown.insert(*number));
+                    IS_VOID.set(true);
+                }
+                plain.$name($($argument),*)
+            }
+        }
+    };
 }
 
 macro_rules! read_modify_writes {
     ($($name:ident),*) => {$(
         pub(crate) fn $name(&self, value: u64, order: Ordering) -> u64 {
-            self.0.$name(value, strongest_or(order))
+            write!(self.$name(value, strongest_or(order)))
         }
     )*};
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct AtomicU64(atomic::AtomicU64);
-
 impl AtomicU64 {
     pub(crate) fn new(value: u64) -> Self {
-        Self(atomic::AtomicU64::new(value))
+        let number = MADE.replace(MADE.get() + 1);
+        match IS_RACING.get() || SHOWN.with_borrow(|shown| shown.contains(&number)) {
+            true => Self::Shown(atomic::AtomicU64::new(value)),
+            false => Self::Plain(plain::AtomicU64::new(value), number),
+        }
     }
 
     pub(crate) fn load(&self, order: Ordering) -> u64 {
-        // SeqCst: a read-modify-write that has no choice of value.
-        if IS_HIDING.get() { self.0.fetch_add(0, Ordering::SeqCst) } else { self.0.load(order) }
+        match self {
+            // SeqCst: a read-modify-write that has no choice of value.
+            Self::Shown(shown) if IS_HIDING.get() => shown.fetch_add(0, Ordering::SeqCst),
+            Self::Shown(shown) => shown.load(order),
+            Self::Plain(plain, _) => plain.load(order),
+        }
     }
 
     pub(crate) fn compare_exchange(
@@ -46,72 +140,77 @@ impl AtomicU64 {
         success: Ordering,
         failure: Ordering,
     ) -> Result<u64, u64> {
-        self.0.compare_exchange(current, new, strongest_or(success), strongest_or(failure))
+        write!(self.compare_exchange(current, new, strongest_or(success), strongest_or(failure)))
     }
 
     read_modify_writes!(fetch_add, fetch_sub, fetch_or, fetch_max);
 
     pub(crate) fn store(&self, value: u64, order: Ordering) {
-        // SeqCst: as in `load`.
         if IS_HIDING.get() {
-            self.0.swap(value, Ordering::SeqCst);
+            // SeqCst: as in `load`.
+            write!(self.swap(value, Ordering::SeqCst));
         } else {
-            self.0.store(value, order);
+            write!(self.store(value, order));
         }
+    }
+}
+
+pub(crate) struct AtomicPtr<T>(AtomicU64, PhantomData<plain::AtomicPtr<T>>);
+
+impl<T> Default for AtomicPtr<T> {
+    fn default() -> Self {
+        Self(AtomicU64::new(0), PhantomData)
+    }
+}
+
+impl<T> AtomicPtr<T> {
+    pub(crate) fn load(&self, order: Ordering) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0.load(order) as usize)
+    }
+
+    pub(crate) fn store(&self, pointer: *mut T, order: Ordering) {
+        self.0.store(pointer.expose_provenance() as u64, order);
     }
 }
 
 /// loom has no atomic of 16 bytes, so one word holds the pair's place in a list of those seen.
 /// Equal pairs have one place, so a compare-and-swap succeeds exactly when the real one would.
-pub(crate) struct AtomicPair {
-    place: AtomicU64,
-    /// std's lock, which loom does not see and which is never held across one of its steps.
-    pairs: Mutex<Vec<[u64; 2]>>,
+#[derive(Default)]
+pub(crate) struct AtomicPair(AtomicU64);
+
+fn pair_at(place: u64) -> [u64; 2] {
+    PAIRS.with_borrow(|pairs| pairs[place as usize])
 }
 
-impl Default for AtomicPair {
-    fn default() -> Self {
-        Self { place: AtomicU64::new(0), pairs: Mutex::new(vec![[0; 2]]) }
-    }
+fn place_of(pair: [u64; 2]) -> u64 {
+    PAIRS.with_borrow_mut(|pairs| {
+        pairs.iter().position(|known| *known == pair).unwrap_or_else(|| {
+            pairs.push(pair);
+            pairs.len() - 1
+        })
+    }) as u64
 }
 
 impl AtomicPair {
-    fn pair_at(&self, place: u64) -> [u64; 2] {
-        super::unpoisoned(self.pairs.lock())[place as usize]
-    }
-
-    fn place_of(&self, pair: [u64; 2]) -> u64 {
-        let mut pairs = super::unpoisoned(self.pairs.lock());
-        let known = pairs.iter().position(|known| *known == pair);
-        known.unwrap_or_else(|| {
-            pairs.push(pair);
-            pairs.len() - 1
-        }) as u64
-    }
-
     pub(crate) fn load_half(&self, half: usize, order: Ordering) -> u64 {
-        self.pair_at(self.place.load(order))[half]
+        pair_at(self.0.load(order))[half]
     }
 
     pub(crate) fn load(&self) -> [u64; 2] {
-        self.pair_at(self.place.load(Ordering::Acquire))
+        pair_at(self.0.load(Ordering::Acquire))
     }
 
     pub(crate) fn compare_exchange(&self, current: [u64; 2], new: [u64; 2]) -> bool {
-        let (current, new) = (self.place_of(current), self.place_of(new));
-        self.place.compare_exchange(current, new, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+        let (current, new) = (place_of(current), place_of(new));
+        self.0.compare_exchange(current, new, Ordering::SeqCst, Ordering::Relaxed).is_ok()
     }
 
     pub(crate) fn set_bits(&self, bits: u64) {
         // A read-modify-write, so that it starts from the latest pair and seldom repeats.
-        let latest = || self.pair_at(self.place.fetch_add(0, Ordering::SeqCst));
+        let latest = || pair_at(self.0.fetch_add(0, Ordering::SeqCst));
         let mut seen = latest();
         while !self.compare_exchange(seen, [seen[0] | bits, seen[1]]) {
             seen = latest();
         }
     }
-}
-
-fn strongest_or(order: Ordering) -> Ordering {
-    if IS_HIDING.get() { Ordering::SeqCst } else { order }
 }

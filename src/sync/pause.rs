@@ -55,6 +55,26 @@ impl AtomicPair {
     }
 }
 
+pub(crate) struct AtomicPtr<T>(atomic::AtomicPtr<T>);
+
+impl<T> Default for AtomicPtr<T> {
+    fn default() -> Self {
+        Self(atomic::AtomicPtr::default())
+    }
+}
+
+impl<T> AtomicPtr<T> {
+    pub(crate) fn load(&self, order: Ordering) -> *mut T {
+        step();
+        self.0.load(order)
+    }
+
+    pub(crate) fn store(&self, pointer: *mut T, order: Ordering) {
+        step();
+        self.0.store(pointer, order);
+    }
+}
+
 macro_rules! read_modify_writes {
     ($($name:ident),*) => {$(
         pub(crate) fn $name(&self, value: u64, order: Ordering) -> u64 {

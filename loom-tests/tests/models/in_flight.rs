@@ -4,29 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
 
-use dripgate_loom::{InFlight, Outcome, Permit, PermitWait};
+use dripgate_loom::{InFlight, Outcome, Permit, PermitWait, racing, search};
 
-use crate::race::search;
-use crate::world::{KEY, OTHER};
+use crate::race::spawn;
+use crate::world::{KEY, OTHER, placed};
 
-/// Runs `model` on a new limit in every execution, with stale values hidden and then shown.
+/// Runs `model` on a new limit in every execution.
 fn explore(limit: u64, model: fn(InFlight<u64>)) {
-    for hides_stale_values in [true, false] {
-        search(hides_stale_values, 2, move || {
-            model(InFlight::builder(limit).max_keys(2).build().unwrap());
-        });
-    }
+    search((2, Some(2)), move || model(InFlight::builder(limit).max_keys(2).build().unwrap()));
 }
 
 /// Runs `other` on a second thread while this one runs `own`.
-fn race<A: 'static, B>(
+fn race<A: Send + 'static, B>(
     limit: &InFlight<u64>,
-    other: impl FnOnce(InFlight<u64>) -> A + 'static,
+    other: impl FnOnce(InFlight<u64>) -> A + Send + 'static,
     own: impl FnOnce() -> B,
 ) -> (A, B) {
     let limit = limit.clone();
-    let (thread, own) = (loom::thread::spawn(|| other(limit)), own());
-    (thread.join().unwrap(), own)
+    racing(|| {
+        let (thread, own) = (spawn(|| other(limit)), own());
+        (thread.join().unwrap(), own)
+    })
 }
 
 /// std's atomic, which loom does not see, so that it orders nothing.
@@ -152,5 +150,38 @@ fn the_limit_falls_before_a_call_enters() {
         let (one, other) = race(&limit, lower, || limit.try_enter(&KEY));
         let refusals = [one.err(), other.err()].into_iter().flatten();
         assert_eq!(refusals.map(|it| it.outcome()).collect::<Vec<_>>(), [Outcome::Limited]);
+    });
+}
+
+#[test]
+fn calls_enter_and_leave_during_a_move() {
+    search((2, Some(1)), || {
+        let limit = InFlight::builder(2).build().unwrap();
+        let enter = |limit: &InFlight<u64>, key| limit.try_enter(&placed(key)).unwrap();
+        let (permit, _other) = (enter(&limit, KEY), enter(&limit, 5));
+        let come_and_go = || {
+            let second = enter(&limit, KEY);
+            drop(permit);
+            second
+        };
+        let _permits = race(&limit, move |limit| enter(&limit, OTHER), come_and_go);
+        assert_eq!([KEY, OTHER, 5].map(|key| limit.in_flight(&placed(key))), [1; 3]);
+    });
+}
+
+/// If key 4's copy fell to zero before its bucket was marked, key 10 would take that slot, and the
+/// bucket's next mover would bring the old count back for good.
+#[test]
+fn a_call_leaves_while_its_bucket_is_half_moved() {
+    search((2, None), || {
+        let limit = InFlight::builder(1).build().unwrap();
+        let enter = |limit: &InFlight<u64>, key| limit.try_enter(&placed(key)).unwrap();
+        let [_two, four, _three, _five] = [2, 4, 3, 5].map(|key| enter(&limit, key));
+        let leave = || {
+            drop(four);
+            (enter(&limit, 10), limit.in_flight(&placed(4)))
+        };
+        let (_six, (_ten, left_behind)) = race(&limit, move |limit| enter(&limit, 6), leave);
+        assert_eq!((left_behind, limit.in_flight(&placed(4))), (0, 0));
     });
 }

@@ -1,10 +1,14 @@
-//! The production engine under loom, on a table of four slots.
+//! The production engine under loom, on tables of two to eight slots.
 
+mod accounts;
 mod blocks;
+mod bridge;
+mod conversion;
+mod growth;
 mod in_flight;
 mod operations;
-mod policy_change;
 mod race;
+mod sync;
 mod table;
-mod waiting;
+mod tiers;
 mod world;

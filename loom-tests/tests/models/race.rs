@@ -4,19 +4,17 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use dripgate_loom::{WhenFull, hide_stale_values};
+use dripgate_loom::{WhenFull, racing, search};
+use loom::thread::JoinHandle;
 
-use crate::world::{Answer, Call, World};
+use crate::world::{Answer, Call, Setup, World};
 
 /// The answers of each thread in turn, and then those of the calls afterwards.
 type Answers = Vec<Answer>;
-type Judge = dyn Fn(&[Answer], &World) + Send + Sync;
 
 #[derive(Clone)]
 pub struct Race {
-    policy: &'static str,
-    when_full: WhenFull,
-    penalty: Duration,
+    setup: Setup,
     is_crowded: bool,
     before: Vec<Call>,
     threads: Vec<Vec<Call>>,
@@ -28,9 +26,7 @@ pub struct Race {
 impl Race {
     pub fn under(policy: &'static str) -> Self {
         Self {
-            policy,
-            when_full: WhenFull::Refuse,
-            penalty: Duration::ZERO,
+            setup: Setup { policy, max_keys: Some(2), ..Setup::default() },
             is_crowded: false,
             before: Vec::new(),
             threads: Vec::new(),
@@ -39,15 +35,26 @@ impl Race {
         }
     }
 
+    /// The policy is that of the default tier, and these are the other tiers.
+    pub fn with_tiers(self, tiers: &'static [(&'static str, &'static str)]) -> Self {
+        Self { setup: Setup { tiers: Some(tiers), ..self.setup }, ..self }
+    }
+
+    /// Starts with a table of two slots, which can double twice, and charges each of `keys` 1.
+    pub fn growing_from(self, keys: &[u64]) -> Self {
+        let checks: Vec<_> = keys.iter().map(|key| Call::Check(*key, 1)).collect();
+        Self { setup: Setup { max_keys: None, ..self.setup }, ..self }.before(&checks)
+    }
+
     /// Fills all slots but one with long debts, so that keys must take turns in the last. A call
     /// may then find that one busy, and be refused for lack of room.
     pub fn with_one_slot(self, when_full: WhenFull) -> Self {
-        let debtors = [101, 102, 103].map(|key| Call::Charge(key, 1_000));
-        Self { when_full, is_crowded: true, ..self }.before(&debtors)
+        let debtors = [16, 20, 22].map(|key| Call::Charge(key, 1_000));
+        Self { setup: Setup { when_full, ..self.setup }, is_crowded: true, ..self }.before(&debtors)
     }
 
     pub fn blocking_when_limited(self, seconds: u64) -> Self {
-        Self { penalty: Duration::from_secs(seconds), ..self }
+        Self { setup: Setup { penalty: Duration::from_secs(seconds), ..self.setup }, ..self }
     }
 
     pub fn before(mut self, calls: &[Call]) -> Self {
@@ -80,40 +87,38 @@ impl Race {
     pub fn must_be_serializable(self) {
         let serial = self.serial_answers();
         self.holds(move |answers, _| {
-            assert!(serial.contains(answers), "{answers:?} is none of {serial:#?}");
+            assert!(serial.contains(answers), "{answers:?} is none of {serial:?}");
         });
     }
 
     /// Gives `judge` the answers and the world of every execution.
     pub fn holds(self, judge: impl Fn(&[Answer], &World) + Send + Sync + 'static) {
-        let judge = Arc::new(judge);
-        self.clone().search(true, self.bounds.0, judge.clone());
-        if let Some(preemptions) = self.bounds.1 {
-            self.search(false, preemptions, judge);
-        }
-    }
-
-    fn search(self, hides_stale_values: bool, preemptions: usize, judge: Arc<Judge>) {
-        search(hides_stale_values, preemptions, move || {
+        search(self.bounds, move || {
             let world = Arc::new(self.world());
             let run = |calls: &[Call], world: &World| -> Answers {
                 calls.iter().map(|call| world.answer(*call)).collect()
             };
-            let spawn = |calls: &Vec<Call>| {
+            let start = |calls: &Vec<Call>| {
                 let (calls, world) = (calls.clone(), world.clone());
-                loom::thread::spawn(move || run(&calls, &world))
+                spawn(move || run(&calls, &world))
             };
-            let threads: Vec<_> = self.threads.iter().map(spawn).collect();
-            let mut answers: Answers =
-                threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect();
+            let mut answers: Answers = racing(|| {
+                let threads: Vec<_> = self.threads.iter().map(start).collect();
+                threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+            });
             answers.extend(run(&self.after, &world));
             judge(&answers, &world);
         });
     }
 
+    /// Every execution gives these answers.
+    pub fn must_give(self, expected: &[Answer]) {
+        let expected = expected.to_vec();
+        self.holds(move |answers, _| assert_eq!(answers, expected));
+    }
+
     fn world(&self) -> World {
-        let has_global = self.threads.concat().iter().any(|call| matches!(call, Call::CheckGlobal));
-        let world = World::new(self.policy, self.when_full, self.penalty, has_global);
+        let world = World::new(self.setup);
         for call in &self.before {
             assert!(matches!(world.answer(*call), Answer::Done | Answer::Admitted), "{call:?}");
         }
@@ -127,9 +132,7 @@ impl Race {
             let ways_to_be_refused = if self.is_crowded { 1 << order.len() } else { 1 };
             for refused in 0..ways_to_be_refused {
                 let (race, order, found) = (self.clone(), order.clone(), found.clone());
-                let mut model = loom::model::Builder::new();
-                model.max_branches = 20_000;
-                model.check(move || {
+                search((0, None), move || {
                     let answers = race.one_at_a_time(&order, refused);
                     found.lock().unwrap().insert(answers);
                 });
@@ -154,18 +157,11 @@ impl Race {
     }
 }
 
-/// Runs `execution` in every way that loom allows.
-pub fn search(
-    hides_stale_values: bool,
-    preemptions: usize,
-    execution: impl Fn() + Send + Sync + 'static,
-) {
-    hide_stale_values(hides_stale_values);
-    let mut model = loom::model::Builder::new();
-    // `LOOM_MAX_PREEMPTIONS` has set this already, for a deeper search.
-    model.preemption_bound.get_or_insert(preemptions);
-    model.max_branches = 20_000;
-    model.check(execution);
+/// Starts a thread of a model.
+pub fn spawn<R: Send + 'static>(work: impl FnOnce() -> R + Send + 'static) -> JoinHandle<R> {
+    /// In words. A call under an account's lock needs more than loom gives.
+    const STACK: usize = 0x4000;
+    loom::thread::Builder::new().stack_size(STACK).spawn(work).unwrap()
 }
 
 /// Every order of the threads' steps that keeps each thread's own.

@@ -29,9 +29,8 @@ fn three_threads_on_a_known_key() {
         .must_be_serializable();
 }
 
-/// Whoever comes second finds the first one's slot busy, and so picks another.
 #[test]
-fn first_calls_pick_different_slots() {
+fn first_calls_pick_the_same_unused_slot() {
     Race::under("1/min burst 3")
         .thread(&[Check(KEY, 2)])
         .thread(&[Check(KEY, 2)])
@@ -142,7 +141,7 @@ fn an_eviction_races_a_charge() {
             };
             assert!([7, 8, 10].contains(&key) && [6, 10].contains(&other), "{answers:?}");
             let forgotten = u64::from(key != 7) + u64::from(other != 6);
-            assert!(world.limiter.stats().early_evictions >= forgotten.max(1), "{answers:?}");
+            assert!(world.keyed().stats().early_evictions >= forgotten.max(1), "{answers:?}");
         });
 }
 
@@ -156,18 +155,45 @@ fn threads_hold_different_clock_readings() {
         .must_be_serializable();
 }
 
-/// Some of these pairs share a first bucket and differ in their home lanes.
+/// One takes the slot that has never been used, while the other has already seen it taken.
 #[test]
-fn first_calls_of_two_keys_share_a_fingerprint_word() {
-    for (one, other) in (2..12).map(|other| (KEY, other)) {
-        Race::under("1/min burst 3")
-            // Once a bucket has been crowded, lookups go by the fingerprints.
-            .before(&[101, 102, 103].map(|key| Check(key, 1)))
-            .before(&[101, 102, 103].map(Reset))
-            .thread(&[Check(one, 1)])
-            .thread(&[Check(other, 2)])
-            .after(&[Check(one, 1), Check(other, 1), Peek(one), Peek(other)])
-            .with_stale_values(None)
-            .must_be_serializable();
-    }
+fn first_calls_race_a_neighbour_for_the_unused_slots() {
+    Race::under("1/min burst 3")
+        .thread(&[Check(KEY, 2)])
+        .thread(&[Check(0, 1), Check(KEY, 2)])
+        .after(&[Peek(KEY), Peek(0), CountKeys])
+        .must_be_serializable();
+}
+
+/// One goes past the full home bucket, and the other finds a slot there.
+#[test]
+fn first_calls_pick_different_slots() {
+    Race::under("1/min burst 3")
+        .before(&[Check(0, 1), Check(OTHER, 1)])
+        .thread(&[Check(KEY, 2)])
+        .thread(&[Reset(OTHER), Check(KEY, 2)])
+        .after(&[Peek(KEY), CountKeys])
+        .must_be_serializable();
+}
+
+/// The slot that one thread has claimed is cancelled, and then claimed again for the same key.
+#[test]
+fn an_insert_stalls_while_its_key_comes_and_goes() {
+    Race::under("1/min")
+        .before(&[Check(0, 1), Check(OTHER, 1), Charge(4, 100), Charge(5, 100), Advance(60)])
+        .thread(&[Check(KEY, 1)])
+        .thread(&[Check(KEY, 1), Advance(60), Check(KEY, 1)])
+        .after(&[Peek(KEY), CountKeys])
+        .with_stale_values(Some(1))
+        .must_be_serializable();
+}
+
+#[test]
+fn a_key_past_its_home_is_found_while_a_neighbour_leaves() {
+    Race::under("1/min burst 3")
+        .before(&[Check(0, 1), Check(OTHER, 1), Check(KEY, 2), Check(3, 1)])
+        .thread(&[Reset(OTHER), Reset(3)])
+        .thread(&[Check(KEY, 2), Check(KEY, 1)])
+        .after(&[Peek(KEY), CountKeys])
+        .must_be_serializable();
 }

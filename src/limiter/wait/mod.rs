@@ -113,6 +113,12 @@ impl Wait {
         block_on(|waker| self.advance(waker))
     }
 
+    /// One poll, for the models, which have no timer.
+    #[cfg(dripgate_loom)]
+    pub fn poll_once(&mut self, waker: &Waker) -> Option<Result<Receipt, Decision>> {
+        if let Progress::Done(result) = self.advance(waker) { Some(result) } else { None }
+    }
+
     /// Does all that can be done now.
     fn advance(&mut self, waker: &Waker) -> Progress<Waited> {
         loop {

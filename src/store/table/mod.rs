@@ -28,13 +28,11 @@ mod numbers;
 mod size;
 mod slot;
 
-use std::sync::atomic::AtomicPtr;
-
 use once_cell::race::OnceBox;
 
 use super::memory::{Array, Memory};
 use crate::error::{Error, ErrorKind};
-use crate::sync::{AtomicU64, Ordering, hint, thread_number, until_done};
+use crate::sync::{AtomicPtr, AtomicU64, Ordering, hint, thread_number, until_done};
 pub(crate) use counters::{Counters, Totals};
 pub use insert::WhenFull;
 use level::{Found, Level, Search};
