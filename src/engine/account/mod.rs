@@ -136,7 +136,8 @@ impl Engine {
         }
         let is_kept = account.kept_until > 0 && account.kept_until > self.clock.now();
         let is_needed = account.has_callers() || is_kept;
-        if is_needed != account.is_flagged && !account.plan.params.algorithm.stores_nothing() {
+        // Any word that was stored under the lock has the flag, so one that closes always clears it.
+        if !(is_needed && account.is_flagged || account.plan.params.algorithm.stores_nothing()) {
             let flagged = self.on_own_count(account, |count| match count.plan.is_log() {
                 true => self.flag_log(count, is_needed),
                 false => self.flag_word(count, is_needed),
