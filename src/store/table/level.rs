@@ -1,9 +1,9 @@
 //! One array of a table: where in it a key can be, and the search for it.
 
 use super::size::Size;
-use super::slot::{Line, Slot, Snapshot, TAG_KEY_BITS};
+use super::slot::{Id, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
 use crate::store::memory::{Array, Memory};
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicU64, Ordering, hint};
 
 /// The buckets on a key's path. At 63% load, all are full for under one newcomer in 10^12.
 const PATH_LENGTH: usize = 16;
@@ -132,6 +132,20 @@ impl Level {
         // A level has under 2^32 lines, and this division is the quicker one.
         let shard = *line as u32 / (2 * self.rows as u32).max(1);
         u64::from(shard) << TAG_KEY_BITS | seen.key_bits()
+    }
+
+    /// See [`Table::find_at_home`](super::Table::find_at_home).
+    #[inline(always)]
+    pub(super) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
+        let (home, tag) = (self.home(key), Tag::new(key, id));
+        let (line, other) = (self.lines.get(home)?, self.lines.get(home ^ 1)?);
+        let seen = line.select(tag).read_halves();
+        if seen.tag == tag {
+            return Some(seen);
+        }
+        hint::rarely();
+        let seen = (!seen.tag.is_unused()).then(|| other.select(tag).read_halves())?;
+        (seen.tag == tag).then_some(seen)
     }
 
     /// Looks along the key's path, past the slot `skipped`. A slot never moves within a level, so a

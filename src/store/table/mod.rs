@@ -39,7 +39,6 @@ use level::{Found, Level, Search};
 pub(crate) use numbers::{Plain, Updated};
 pub(crate) use size::{KEY_MASK, SHORT_KEY_MASK, Size};
 use size::{LEVELS, MOST_KEYS};
-use slot::Tag;
 pub(crate) use slot::{Entry, IDS, Id, Snapshot};
 
 /// What to do with a key's entry.
@@ -184,16 +183,7 @@ impl Table {
     /// has to be proved by a change or by [`Snapshot::is_unchanged`]. Only charge through it (G3).
     #[inline(always)]
     pub(crate) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
-        let (level, tag) = (self.latest(), Tag::new(key, id));
-        let home = level.home(key);
-        let (line, other) = (level.lines().get(home)?, level.lines().get(home ^ 1)?);
-        let seen = line.select(tag).read_halves();
-        if seen.tag == tag {
-            return Some(seen);
-        }
-        hint::rarely();
-        let seen = (!seen.tag.is_unused()).then(|| other.select(tag).read_halves())?;
-        (seen.tag == tag).then_some(seen)
+        self.latest().find_at_home(key, id)
     }
 
     /// The key's entry.

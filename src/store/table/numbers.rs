@@ -45,8 +45,9 @@ impl Table {
         next: impl Fn(u64) -> Option<u64>,
     ) -> Updated {
         // During growth only a charge may go this way (G3), and a number can also fall.
-        if self.latest().is_settled()
-            && let Some(seen) = self.find_at_home(key, NUMBER)
+        let level = self.latest();
+        if level.is_settled()
+            && let Some(seen) = level.find_at_home(key, NUMBER)
             && let Some(number) = next(seen.word)
             && seen.replace_word(number)
         {
