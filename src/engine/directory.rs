@@ -364,6 +364,8 @@ impl TierChange<'_> {
 
     pub(crate) fn set_default(&mut self, name: &str) {
         let index = self.directory.index_of(name);
+        // A call that found its key unlisted before this change must not take the new default (D2).
+        self.engine.next_version();
         // Release: pairs with `choose`.
         self.directory.default.store(index.into(), Ordering::Release);
     }
