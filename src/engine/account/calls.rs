@@ -62,6 +62,10 @@ impl Engine {
         wakeups: &mut Wakeups,
     ) -> Result<Admitted, Stop> {
         let had_turns = account.has_turns();
+        if account.has_waiters() && !plan.is_bucket() {
+            // Read before they are served, or the charge could land after a turn that they missed.
+            call.at = call.at.or_else(|| Some(self.clock.now()));
+        }
         if had_turns || account.has_waiters() {
             self.serve_after(account, wakeups, |account, bucket, _| {
                 let (Some(ledger), Some(bucket)) = (&account.ledger, bucket) else { return };
