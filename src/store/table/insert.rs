@@ -253,6 +253,11 @@ impl Table {
                         self.set_crowded(false);
                     }
                     return Some(vacancy);
+                } else if least == 0 {
+                    // It has just been taken, but others here may be free. No claim of it as unused
+                    // succeeds (T2), so the insert starts again.
+                    let found = Found { seen: slot.as_unused(), line };
+                    return Some(Vacancy { found, weight: 0 });
                 } else if evicts_for.is_some() && vacancy.weight != KEPT {
                     lightest = Some(vacancy);
                 }
