@@ -162,11 +162,26 @@ impl Params {
         }
     }
 
-    /// The state with `cost` taken back out of the window that started at `opened`.
-    pub(crate) fn refund_window(&self, state: u64, now: u64, opened: u64, cost: u64) -> u64 {
+    /// The time that a call at `now` is filed under, by which its refund finds it. That is its
+    /// window's start, but for a bucket, and for a from-first window, whose start can move.
+    pub(crate) fn filing_time(&self, state: u64, now: u64) -> u64 {
         match self.algorithm {
-            Algorithm::SlidingCounter => CounterGauge::new(self, state, now).refunded(opened, cost),
-            _ => WindowGauge::new(self, state, now).refunded(opened, cost),
+            algorithm if algorithm.is_bucket() => now,
+            Algorithm::FixedWindowFromFirst => self.window_of(state, now).max(now),
+            _ => self.window_of(state, now),
         }
+    }
+
+    /// The state with `cost` taken back out of the window that holds the filing `time`.
+    pub(crate) fn refund_window(&self, state: u64, now: u64, time: u64, cost: u64) -> u64 {
+        match self.algorithm {
+            Algorithm::SlidingCounter => CounterGauge::new(self, state, now).refunded(time, cost),
+            _ => WindowGauge::new(self, state, now).refunded(time, cost),
+        }
+    }
+
+    /// The state with its from-first window opened at `time` instead.
+    pub(crate) fn reopen_window(&self, state: u64, now: u64, time: u64) -> u64 {
+        WindowGauge::new(self, state, now).reopened(time)
     }
 }

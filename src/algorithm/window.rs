@@ -102,9 +102,21 @@ impl WindowGauge {
         self.params.origin.saturating_add(self.number.saturating_mul(self.tick()))
     }
 
-    pub(super) fn refunded(&self, opened: u64, cost: u64) -> u64 {
-        let cost = if opened == self.opened() { cost } else { 0 };
+    /// The state without `cost` of a call that was filed under `time`.
+    pub(super) fn refunded(&self, time: u64, cost: u64) -> u64 {
+        let is_within = match self.params.algorithm {
+            Algorithm::FixedWindowFromFirst => time >= self.opened(),
+            _ => time == self.opened(),
+        };
+        let cost = if is_within { cost } else { 0 };
         self.number << self.params.unit | CountField::of(&self.params).subtract(self.count, cost)
+    }
+
+    /// The same count, in a from-first window that opens at `time` if that is later.
+    pub(super) fn reopened(&self, time: u64) -> u64 {
+        let number = time.saturating_sub(self.params.origin) / self.tick();
+        let number = number.min(Self::last_number(&self.params)).max(self.number);
+        number << self.params.unit | self.count
     }
 
     /// The same window and count in the layout of `next`.

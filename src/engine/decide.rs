@@ -66,6 +66,7 @@ pub(super) struct Decided {
 impl Engine {
     /// Decides `call`. Its record allows only a prompt refund.
     pub(crate) fn decide(&self, key: Key, call: Call) -> Admitted {
+        self.help_close_accounts();
         let decide = || self.decide_by_policy(key, call, || self.plan(key));
         if self.has_blocks() { self.unless_blocked(key, call, decide) } else { decide() }
     }
@@ -226,7 +227,7 @@ impl Engine {
             }
             _ => Decision::deferred(grant.outcome, params, shown, now, request.least()),
         };
-        let time = if plan.is_bucket() { now } else { params.window_of(state, now) };
+        let time = params.filing_time(state, now);
         let after = charged.or(stays_converted.then_some(state));
         Decided { decision, cost: grant.cost, time, found: *found, before, after }
     }

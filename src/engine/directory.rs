@@ -414,7 +414,8 @@ impl TierChange<'_> {
                 let wakeups = engine.around_waiters(key.hash, change);
                 self.wakeups.extend(wakeups.into_iter().filter(|it| !it.is_empty()));
                 // As a refused call would: an upgrade need not wait for the key's next call.
-                engine.decide(key, Call::with(Effect::Convert, Request::check(0)));
+                let convert = Call::with(Effect::Convert, Request::check(0));
+                engine.decide_by_policy(key, convert, || engine.plan(key));
                 if protects && !engine.plan(key).owner.evicts {
                     engine.protect(key.hash);
                 }

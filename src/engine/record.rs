@@ -19,7 +19,7 @@ pub(crate) struct ChargeRecord {
     pub(super) site: Site,
 }
 
-/// Where a charge went. A `time` is that of a bucket's charge, a log's entry or a window's start.
+/// Where a charge went. A `time` is the one that it was filed under.
 #[derive(Clone, Copy)]
 pub(super) enum Site {
     Nowhere,

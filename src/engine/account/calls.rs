@@ -11,6 +11,7 @@ use crate::engine::refund::Lowering;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
+use crate::store::table::Change;
 
 impl Engine {
     /// Decides on the count as a check would, and brings the ledger up to that charge. The caller
@@ -79,7 +80,7 @@ impl Engine {
         if let Some(refusal) = self.spare_waiters(account, (key, plan), &mut call, wakeups) {
             return Ok(Admitted::uncharged(key, plan, refusal));
         }
-        let Decided { mut decision, cost, time, before, after, .. } =
+        let decided @ Decided { mut decision, cost, time, before, after, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
         let mut site = Site::Nowhere;
         if call.charges() && cost > 0 && after.is_some() {
@@ -108,6 +109,8 @@ impl Engine {
                     Site::Count { time }
                 }
             };
+            let receipt = if let Site::Layer { serial, .. } = site { Some(serial) } else { None };
+            account.note_charge(receipt, &decided);
         }
         let is_plain_charge = matches!(call.request, Request::Charge(_));
         if after.is_some() && account.has_waiters() && (is_plain_charge || plan.is_bucket()) {
@@ -122,7 +125,8 @@ impl Engine {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
             match record.site {
                 Site::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
-                    account.layers().close(serial)
+                    account.layers().close(serial);
+                    account.opener.kept(serial);
                 }
                 _ => self.lower_in_account(account, Lowering::Refund(record, tokens), wakeups),
             }
@@ -170,12 +174,27 @@ impl Engine {
         };
         let before = total(account);
         account.layers().follow(before);
-        if let Lowering::Refund(ChargeRecord { site: Site::Layer { serial, .. }, .. }, tokens) =
-            &mut lowering
+        let mut reopens_at = None;
+        if let Lowering::Refund(record, tokens) = &mut lowering
+            && let Site::Layer { serial, .. } = &record.site
         {
+            match *tokens == record.cost {
+                true => reopens_at = account.opener.refunded(*serial),
+                false => account.opener.kept(*serial),
+            }
             *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
         }
         self.on_own_count(account, |count| self.lower_stored(count, lowering));
+        if let Some(time) = reopens_at {
+            self.on_own_count(account, |count| {
+                self.update_word(count, (0, None), &mut |found| match found.has_recovered() {
+                    true => Change::None,
+                    false => {
+                        found.put(found.plan.params.reopen_window(found.state, found.now, time))
+                    }
+                })
+            });
+        }
         let after = total(account);
         match lowering {
             Lowering::Credit(_) => account.layers().refill((before - after).max(0)),

@@ -3,19 +3,23 @@
 
 mod bucket;
 mod calls;
+mod opener;
 mod queue;
 mod shards;
 mod waiter;
 mod window;
 
 use super::change::Usage;
+use super::decide::Decided;
 use super::plan::NO_ID;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Reading, Stop};
 use super::{Engine, Plan};
 use crate::algorithm::bucket::BucketGauge;
-use crate::algorithm::ledger::{Layers, Ledger};
+use crate::algorithm::ledger::{Layers, Ledger, Serial};
+use crate::policy::Algorithm;
 use crate::store::table::Change;
+use opener::Opener;
 use queue::Queue;
 pub(super) use shards::Accounts;
 pub(crate) use waiter::WaitStatus;
@@ -32,6 +36,7 @@ pub(super) struct Account {
     /// A window or a log uses only its layers.
     ledger: Option<Ledger>,
     queue: Option<Box<Queue>>,
+    opener: Opener,
     /// Until then it is kept for a cancelled turn, or for a plan that has no id.
     kept_until: u64,
     /// The time under which its shard lists it as expiring, or zero.
@@ -49,6 +54,7 @@ impl Account {
             blocked_until,
             ledger: None,
             queue: None,
+            opener: Opener::default(),
             kept_until,
             listed_until,
         }
@@ -70,6 +76,13 @@ impl Account {
         &mut self.ledger.get_or_insert_with(|| Ledger::new(0)).layers
     }
 
+    /// Notes a charge that has gone into the layers.
+    fn note_charge(&mut self, receipt: Option<Serial>, decided: &Decided) {
+        if self.plan.params.algorithm == Algorithm::FixedWindowFromFirst {
+            self.opener.charged(receipt, decided.time, decided.before.has_recovered());
+        }
+    }
+
     #[cfg(any(feature = "save", feature = "tiers"))]
     pub(super) fn plan(&self) -> &Plan {
         &self.plan
@@ -79,6 +92,9 @@ impl Account {
     #[cfg(feature = "save")]
     pub(super) fn keep(&mut self, units: u64, is_stored: bool) {
         self.is_flagged |= is_stored && !self.plan.is_log();
+        if is_stored {
+            self.opener = Opener::default();
+        }
         if let Some(ledger) = &mut self.ledger {
             ledger.layers.keep(units.into());
         }

@@ -144,7 +144,14 @@ impl Engine {
         }
     }
 
-    /// A check's share of closing the accounts that only time closes. It waits for no lock.
+    #[inline]
+    pub(in crate::engine) fn help_close_accounts(&self) {
+        if self.attention() >= ONE_EXPIRING {
+            self.close_expired_accounts();
+        }
+    }
+
+    /// A call's share of closing the accounts that only time closes. It waits for no lock.
     #[inline(never)]
     pub(in crate::engine) fn close_expired_accounts(&self) {
         thread_local!(static NEXT_SHARD: Cell<usize> = const { Cell::new(0) });

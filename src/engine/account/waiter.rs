@@ -48,6 +48,7 @@ impl Engine {
             let call = Call::new(Request::check(cost));
             return self.decide_by_policy(key, call, || self.plan(key)).or_refusal();
         }
+        self.help_close_accounts();
         let waiter = Waiter::new(key, cost, deadline);
         let join = |plan: &Plan, account: &mut Account, wakeups: &mut Wakeups| {
             if account.has_waiters() || account.has_turns() {

@@ -47,10 +47,14 @@ impl Engine {
             let peeked = self.peek_with_block(account, key, cost);
             return (!peeked.is_allowed()).then_some(Err(peeked)).ok_or(Stop::Outdated);
         }
-        let Decided { decision, time, after, .. } =
+        let decided @ Decided { decision, time, after, .. } =
             self.decide_locked(account, plan, Call::new(Request::check(cost)), wakeups)?;
         let site = match after.filter(|_| decision.is_allowed()) {
-            Some(_) => Site::Layer { serial: account.layers().push(cost.into()), time },
+            Some(_) => {
+                let serial = account.layers().push(cost.into());
+                account.note_charge(Some(serial), &decided);
+                Site::Layer { serial, time }
+            }
             None => Site::Nowhere,
         };
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) }.or_refusal())
