@@ -10,7 +10,7 @@ const FILES: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct History {
-    /// Whether it has restored a save, or found that there was none.
+    /// Whether it has restored a save, from wherever.
     pub(super) has_restored: bool,
     pub(super) has_reported_overlap: bool,
     files: Vec<(PathBuf, Fingerprint)>,

@@ -158,7 +158,6 @@ impl<'a> Together<'a> {
         let restored =
             save.as_ref().map(|(version, body)| self.restore(*version, body)).transpose()?;
         self.note(&target, save.and_then(|(_, body)| fingerprint(&body)));
-        self.histories().for_each(|mut history| history.has_restored = true);
         Ok(restored)
     }
 
