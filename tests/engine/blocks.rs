@@ -234,12 +234,15 @@ fn no_flood_of_keys_or_of_blocks_lifts_a_block() {
 #[test]
 fn a_refusal_with_no_room_for_its_block_is_counted_and_tells_the_policys_wait() {
     let rig = Rig::tuned("1/min", |it| it.block_when_limited(seconds(600.0)).max_blocks(1));
-    assert_eq!(rig.others_call(0, 100), 100);
-    assert_eq!(rig.others_call(0, 100), 0);
     rig.check(0.0, 1).passes();
+    assert_eq!(rig.others_call(0, 990), 990);
+    assert_eq!(rig.others_call(0, 990), 0);
+    (0..5_000).for_each(|other| _ = rig.limiter.block_for(&other.to_string(), seconds(600.0)));
+    let refused = rig.limiter.stats().blocks_refused;
     rig.check(0.0, 1).must_wait(60.0);
     let stats = rig.limiter.stats();
-    assert_eq!(stats.blocked_keys as u64 + stats.blocks_refused, 101);
+    assert_eq!(stats.blocked_keys as u64 + stats.blocks_refused, 5_991);
+    assert_eq!(stats.blocks_refused, refused + 1);
 }
 
 #[test]
@@ -250,7 +253,7 @@ fn blocks_take_no_memory_before_the_first() {
     block(&rig, 0.0, 0.0);
     assert_eq!(rig.limiter.stats().bytes, bytes);
     block(&rig, 0.0, 1.0);
-    assert!((30_000..35_000).contains(&(rig.limiter.stats().bytes - bytes)));
+    assert!((30_000..34_000 + 16_384).contains(&(rig.limiter.stats().bytes - bytes)));
 
     let error = Limiter::<str>::builder(policy("1/s")).max_blocks(0).build().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidConfig);

@@ -239,7 +239,8 @@ fn a_step_back_grants_no_window_twice_even_to_a_forgotten_key() {
     let (limiter, clock) = limiter_at("5/month", "2027-01-31T23:59Z", 8);
     limiter.check_n(KEY, 5).passes();
     clock.set(instant("2027-02-01T00:01Z"));
-    (0..200).for_each(|other| _ = limiter.check(&other.to_string()));
+    (0..5_000).for_each(|other| _ = limiter.check(&other.to_string()));
+    (0..5_000).for_each(|other| limiter.reset(&other.to_string()));
     limiter.set_policy(policy("6/month")).unwrap();
     let mut granted = 0;
     for time in ["2027-01-31T23:58Z", "2026-11-05T00:00Z", "2027-02-10T00:00Z"] {

@@ -2,7 +2,7 @@
 
 use dripgate::{ErrorKind, Outcome};
 
-use crate::rig::{Expect, KEY, Rig, TEN_A_MINUTE, policy};
+use crate::rig::{Expect, KEY, Rig, TEN_A_MINUTE, of, policy};
 
 #[test]
 fn setting_the_same_policy_refills_nothing() {
@@ -147,5 +147,36 @@ fn a_window_keeps_its_count_through_a_much_lower_limit() {
             rig.limiter.set_policy(policy(&limit(count))).unwrap();
         }
         rig.limiter.peek(KEY).passes().leaving(count - used);
+    }
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn changes_between_two_quotas_admit_the_larger_once() {
+    let limiter = Rig::new("1000/month").limiter;
+    let admitted = ["5000/month", "1000/month"].repeat(5).into_iter().map(|text| {
+        limiter.set_policy(policy(text)).unwrap();
+        (0..6_000).filter(|_| limiter.check(KEY).is_allowed()).count()
+    });
+    assert_eq!(admitted.sum::<usize>(), 5_000);
+}
+
+/// There are more changes than a slot has ids for.
+#[test]
+fn ten_thousand_changes_lose_nothing_and_take_no_more_memory() {
+    for kind in ["N/h", "sliding-counter N/h"] {
+        let limiter = Rig::tuned(&of(kind, 20_000).to_string(), |it| it.max_keys(1)).limiter;
+        let (receipt, mut bytes) = (limiter.acquire("open", 9).unwrap(), 0);
+        limiter.check_n("idle", 7).passes();
+        for change in 1..=10_000 {
+            limiter.set_policy(of(kind, 20_000 + change)).unwrap();
+            assert_eq!(limiter.check(KEY).used(), change, "{kind}");
+            if change == 1_000 {
+                bytes = limiter.stats().bytes;
+            }
+        }
+        assert_eq!(limiter.stats().bytes, bytes, "{kind}");
+        receipt.settle(2);
+        assert_eq!(["open", "idle"].map(|key| limiter.peek(key).used()), [2, 7], "{kind}");
     }
 }

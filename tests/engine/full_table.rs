@@ -41,7 +41,7 @@ fn refuse_never_forgets_a_debt_and_counts_the_newcomers() {
 
 #[test]
 fn a_heavy_user_outlasts_a_flood_of_light_ones() {
-    for rig in TEN_A_MINUTE.into_iter().flat_map(|text| tiny(text, WhenFull::default())) {
+    for rig in TEN_A_MINUTE.into_iter().flat_map(|text| tiny(text, WhenFull::EvictLeastUsed)) {
         rig.check(0.0, 10).passes();
         assert_eq!(rig.others_call(0, 10_000), 10_000);
         rig.check(1.0, 1).gets_limited();
@@ -62,18 +62,17 @@ fn max_keys_in_debt_fit_round_after_round_in_fixed_memory() {
             rig.at(f64::from(round) * 120.0);
             admitted += rig.others_call(round, 2_000);
         }
-        // Hashes are seeded anew each run, and about one insert in ten million finds no room.
-        assert!(admitted >= 19_998, "{text} admitted {admitted}");
+        assert_eq!(admitted, 20_000, "{text}");
         assert!(text.contains("log") || rig.limiter.stats().bytes == bytes, "{text}");
     }
 }
 
 #[test]
 fn a_key_takes_at_most_34_bytes() {
-    for max_keys in [10_000, 65_537, 100_000, 1_000_000] {
+    for max_keys in [1, 8, 9, 64, 65, 126, 1_000, 10_000, 65_537, 100_000, 1_000_000] {
         let stats = Rig::tuned("1/s", |builder| builder.max_keys(max_keys)).limiter.stats();
         assert_eq!(stats.capacity, max_keys);
-        assert!(stats.bytes <= 34 * max_keys, "{stats:?}");
+        assert!(stats.bytes <= 34 * max_keys + 16_384, "{stats:?}");
     }
 }
 

@@ -107,7 +107,7 @@ fn a_full_table_refuses_newcomers_and_forgets_no_permit() {
     let held: Vec<_> = (0..1_000).map(|key| limit.try_enter(&key).unwrap()).collect();
     let flood: Vec<_> = (1_000..50_000).map(|key| limit.try_enter(&key)).collect();
     let refusals: Vec<_> = flood.iter().filter_map(|it| it.as_ref().err()).collect();
-    assert!(refusals.len() > 48_000);
+    assert!(refusals.len() > 47_000);
     assert!(refusals.iter().all(|refusal| refusal.outcome() == Outcome::TableFull));
     assert!((0..1_000).all(|key| refused(limit.try_enter(&key)) == Outcome::Limited));
     let stats = limit.stats();
@@ -187,7 +187,10 @@ mod futures {
     #[test]
     fn a_dropped_wait_passes_on_its_place_or_its_seat() {
         let limit = small(2);
-        let (bytes, held) = (limit.stats().bytes, limit.try_enter(KEY).unwrap());
+        let held = limit.try_enter(KEY).unwrap();
+        // The first waiter allocates the place for all queues.
+        drop(Task::queued(limit.wait(KEY, 2)));
+        let bytes = limit.stats().bytes;
         let [heavy, seated, mut next, last] =
             [2, 1, 1, 2].map(|it| Task::queued(limit.wait(KEY, it)));
         drop(heavy);

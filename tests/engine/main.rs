@@ -6,12 +6,15 @@ mod buckets;
 #[cfg(feature = "calendar")]
 mod calendar;
 mod changes;
+#[cfg(feature = "tokio")]
+mod checks_and_waiters;
 mod extremes;
 mod figure;
 mod full_table;
 #[cfg(feature = "tokio")]
 mod giving_up;
 mod groups;
+mod growth;
 mod in_flight;
 mod log_memory;
 mod meters;
@@ -28,6 +31,7 @@ mod task;
 mod threads;
 #[cfg(all(feature = "tiers", feature = "serde"))]
 mod tiers;
+mod under;
 mod usage;
 mod waiting;
 mod windows;

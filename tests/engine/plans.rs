@@ -1,28 +1,15 @@
 //! Usage that follows a key from plan to plan.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dripgate::{
-    Clock, ErrorKind, ManualClock, Policy, Tier, TieredLimiter, Tiers, WhenFull, set_all_tiers,
+    ErrorKind, ManualClock, Outcome, Policy, Tier, TieredLimiter, Tiers, WhenFull, set_all_tiers,
 };
 
-use crate::rig::{KEY, policy};
+use crate::rig::{KEY, KINDS, of, policy};
 
-/// Each has room for `N` at once, and forgets within two hours.
-const KINDS: [&str; 5] = [
-    "N/h",
-    "fixed-window N/h",
-    "fixed-window N/h from-first",
-    "sliding-counter N/h",
-    "sliding-log N/h",
-];
 const MINUTE: Duration = Duration::from_secs(60);
-
-fn of(kind: &str, count: u64) -> Policy {
-    policy(&kind.replace('N', &count.to_string()))
-}
 
 struct Plans {
     clock: ManualClock,
@@ -36,7 +23,7 @@ impl Plans {
         let mut tiers = Tiers::new("free", Tier::new(free).max_keys(2_000));
         tiers.set_tier("pro", Tier::new(pro).max_keys(2_000));
         let builder = TieredLimiter::builder(tiers).clock(clock.clone());
-        Self { limiter: builder.keep_usage().build().unwrap(), clock }
+        Self { limiter: builder.build().unwrap(), clock }
     }
 
     /// 100 on the free plan, and 1,000 on the other.
@@ -121,19 +108,41 @@ fn moving_between_equal_policies_changes_no_answer() {
 }
 
 #[test]
-fn no_round_trip_between_any_two_kinds_gains_or_loses() {
+fn each_shape_has_a_count_of_its_own_that_is_there_when_the_key_returns() {
     for (free, pro) in KINDS.into_iter().flat_map(|free| KINDS.map(|pro| (free, pro))) {
         let plans = Plans::new(of(free, 100), of(pro, 1_000));
+        let [in_free, in_pro] = if free == pro { [900, 900] } else { [40, 860] };
         plans.spend(40);
         plans.edit(|tiers| tiers.assign(KEY, "pro"));
-        assert_eq!(plans.used(), 40, "{free} to {pro}");
         plans.spend(860);
         for _ in 0..3 {
             plans.edit(|tiers| tiers.unassign(KEY));
-            assert!(!plans.limiter.check(KEY).is_allowed(), "{pro} to {free}");
+            assert_eq!(plans.used(), in_free, "{pro} to {free}");
             plans.edit(|tiers| tiers.assign(KEY, "pro"));
-            assert_eq!(plans.used(), 900, "{pro} to {free} and back");
+            assert_eq!(plans.used(), in_pro, "{pro} to {free} and back");
         }
+    }
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn a_month_that_ended_while_the_key_was_on_a_yearly_plan_is_over() {
+    let plans = Plans::new(policy("1000/month"), policy("12000/year in UTC"));
+    plans.spend(1_000);
+    plans.edit(|tiers| tiers.assign(KEY, "pro"));
+    plans.spend(2_000);
+    plans.clock.advance(MINUTE * 60 * 24 * 120);
+    plans.edit(|tiers| tiers.unassign(KEY));
+    assert_eq!((plans.used(), plans.used_in("pro")), (0, 2_000));
+}
+
+#[test]
+fn a_credit_reaches_what_was_used_in_a_tier_that_the_caller_named() {
+    for (free, pro) in KINDS.into_iter().flat_map(|free| KINDS.map(|pro| (free, pro))) {
+        let plans = Plans::new(of(free, 100), of(pro, 100_000));
+        assert!(plans.limiter.in_tier("pro").check_n(KEY, 90_000).is_allowed());
+        plans.limiter.credit(KEY, 1_000);
+        assert_eq!(plans.used_in("pro"), 89_000, "{free}, {pro}");
     }
 }
 
@@ -156,39 +165,50 @@ fn what_refilled_on_a_faster_plan_stays_refilled() {
     plans.edit(|tiers| tiers.assign(KEY, "pro"));
     plans.clock.advance(Duration::from_millis(30_500));
     plans.edit(|tiers| tiers.unassign(KEY));
-    assert_eq!(plans.limiter.peek_n(KEY, 31).retry_after(), Some(MINUTE / 2));
+    // The debt keeps its rate until a call is admitted under the slower plan.
+    assert_eq!(plans.limiter.check_n(KEY, 31).retry_after(), Some(MINUTE / 120));
+    plans.spend(1);
+    assert_eq!(plans.limiter.peek_n(KEY, 30).retry_after(), Some(MINUTE / 2));
 }
 
 #[test]
-fn every_key_of_a_tier_follows_a_change_of_its_algorithm_or_its_removal() {
+fn a_tier_changes_its_shape_only_when_told_to_and_its_keys_keep_their_usage_without_it() {
     for (before, after) in KINDS.into_iter().zip(KINDS.into_iter().cycle().skip(1)) {
         let plans = Plans::of(before);
         let keys = || (0..1_000).map(|number| (number.to_string(), number % 90 + 1));
         keys().for_each(|(key, cost)| _ = plans.limiter.in_tier("pro").check_n(&key, cost));
-        plans.edit(|tiers| tiers.set_tier_policy("pro", of(after, 1_000)));
         let in_pro = |key: &str| plans.limiter.in_tier("pro").peek(key).used();
+        let reshaped = plans.limiter.tiers().set_tier_policy("pro", of(after, 1_000)).clone();
+        let error = plans.limiter.set_tiers(reshaped.clone()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::CannotCarryOver);
         assert!(keys().all(|(key, cost)| in_pro(&key) == cost), "{before} to {after}");
+        plans.limiter.replace_tiers(reshaped).unwrap();
+        assert!(keys().all(|(key, _)| in_pro(&key) == 0), "{before} to {after}");
         plans.edit(|tiers| tiers.remove_tier("pro"));
         assert!(keys().all(|(key, cost)| plans.limiter.peek(&key).used() == cost), "{after}");
     }
 }
 
 #[test]
-fn a_receipt_from_before_a_move_settles_in_the_new_plan() {
+fn a_receipt_settles_on_the_count_that_it_was_charged_to() {
     for (free, pro) in KINDS.into_iter().flat_map(|free| KINDS.map(|pro| (free, pro))) {
         let plans = Plans::new(of(free, 100), of(pro, 1_000));
         let [less, more, none] = [30; 3].map(|cost| plans.limiter.acquire(KEY, cost).unwrap());
+        let assert_used = |charged: u64| {
+            let due = if free == pro { [charged + 5; 2] } else { [charged, 5] };
+            plans.edit(|tiers| tiers.unassign(KEY));
+            assert_eq!([plans.used(), plans.used_in("pro")], due, "{free} to {pro}");
+        };
         plans.edit(|tiers| tiers.assign_policy(KEY, of(pro, 500)));
         plans.spend(5);
         less.settle(10);
-        assert_eq!(plans.used(), 75, "{free} to {pro}");
+        assert_used(70);
         plans.edit(|tiers| tiers.assign(KEY, "pro"));
         more.settle(50);
-        assert_eq!(plans.used(), 95, "{free} to {pro}");
+        assert_used(90);
+        plans.edit(|tiers| tiers.assign_policy(KEY, Policy::blocked()));
         none.refund();
-        assert_eq!(plans.used(), 65, "{free} to {pro}");
-        plans.edit(|tiers| tiers.unassign(KEY));
-        assert_eq!(plans.used(), 65, "{free} to {pro} and back");
+        assert_used(60);
     }
 }
 
@@ -219,21 +239,36 @@ fn a_refund_after_a_move_comes_out_of_its_own_call_and_not_a_later_one() {
 }
 
 #[test]
-fn usage_is_not_moved_to_a_full_tier_that_refuses_newcomers() {
-    let plans = Plans::of("fixed-window N/h");
-    let small = Tier::new(of("fixed-window N/h", 1_000)).max_keys(8).when_full(WhenFull::Refuse);
-    let keys = || (0..100).map(|key| key.to_string());
-    keys().for_each(|key| _ = plans.limiter.check(&key));
-    plans.spend(90);
-    plans.edit(|tiers| tiers.set_tier("pro", small));
-    keys().for_each(|key| _ = plans.limiter.in_tier("pro").check(&key));
-    for result in [
-        plans.limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")),
-        plans.limiter.update_tiers(|tiers| _ = tiers.set_tier("free", small)),
-        plans.limiter.move_key(KEY, "free", "pro"),
-    ] {
-        assert!(result.unwrap_err().to_string().contains("raise its max_keys, which is 8"));
-        assert_eq!(plans.used(), 90);
+fn a_key_keeps_its_usage_in_a_tier_that_is_full() {
+    for kind in KINDS {
+        let plans = Plans::of(kind);
+        plans.spend(90);
+        plans.edit(|tiers| tiers.set_tier("pro", Tier::new(of(kind, 1_000)).max_keys(8)));
+        let pro = plans.limiter.in_tier("pro");
+        (0..5_000).for_each(|key| _ = pro.check(&key.to_string()));
+        assert_eq!(pro.check("newcomer").outcome(), Outcome::TableFull, "{kind}");
+        assert_eq!(pro.check(KEY).used(), 91, "{kind}");
+    }
+}
+
+#[test]
+fn without_keep_usage_each_tier_has_its_own_counts() {
+    for kind in KINDS {
+        let mut tiers = Tiers::new("free", of(kind, 100));
+        tiers.set_tier_policy("pro", of(kind, 1_000)).set_keep_usage(false);
+        let limiter = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new());
+        let limiter = limiter.build().unwrap();
+        let used = || ["free", "pro"].map(|tier| limiter.in_tier(tier).peek(KEY).used());
+        let receipt = limiter.acquire(KEY, 60).unwrap();
+        limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
+        assert_eq!(limiter.check_n(KEY, 5).used(), 5, "{kind}");
+        receipt.settle(70);
+        assert_eq!(used(), [70, 5], "{kind}");
+        limiter.move_key(KEY, "free", "pro").unwrap();
+        assert_eq!(used(), [0, 75], "{kind}");
+        assert!(limiter.in_tier("free").check(KEY).is_allowed());
+        limiter.reset(KEY);
+        assert_eq!(used(), [0, 0], "{kind}");
     }
 }
 
@@ -283,39 +318,6 @@ fn a_named_tier_that_is_resized_keeps_the_usage_of_keys_that_are_elsewhere() {
     assert_eq!(plans.used_in("pro"), 71);
     plans.edit(|tiers| tiers.set_tier("pro", resized(20)));
     assert_eq!(plans.used_in("pro"), 71);
-}
-
-/// The clock is read in the middle of a settlement, so it can move the key just then.
-#[test]
-fn a_settlement_that_a_move_overtakes_is_counted_once() {
-    type Once = Mutex<Option<Box<dyn FnOnce() + Send>>>;
-    for actual in [40, 160] {
-        let meanwhile = Arc::new(Once::default());
-        let hook = meanwhile.clone();
-        let clock = Clock::from_fn(move || {
-            let step = hook.lock().unwrap().take();
-            step.into_iter().for_each(|step| step());
-            MINUTE
-        });
-        let mut tiers = Tiers::new("free", policy("fixed-window 1000/h"));
-        tiers.set_tier_policy("pro", policy("fixed-window 2000/h"));
-        let limiter =
-            TieredLimiter::<str>::builder(tiers).clock(clock).keep_usage().build().unwrap();
-        let (receipt, moving) = (limiter.acquire(KEY, 100).unwrap(), limiter.clone());
-        let move_it = move || moving.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
-        *meanwhile.lock().unwrap() = Some(Box::new(move_it));
-        receipt.settle(actual);
-        assert_eq!((limiter.peek(KEY).limit(), limiter.peek(KEY).used()), (2000, actual));
-    }
-}
-
-#[test]
-fn a_small_tier_on_the_side_does_not_cap_what_leaves_a_policy_of_ones_own() {
-    let plans = Plans::new(policy("fixed-window 10/h"), policy("1000/h"));
-    plans.edit(|tiers| tiers.assign_policy(KEY, policy("sliding-log 500/h")));
-    plans.spend(400);
-    plans.edit(|tiers| tiers.assign(KEY, "pro"));
-    assert_eq!((plans.used(), plans.used_in("free")), (400, 10));
 }
 
 #[test]
@@ -374,13 +376,15 @@ fn every_call_that_races_a_move_is_counted_once() {
 }
 
 #[test]
-fn a_file_can_ask_for_it_and_an_edit_does_not_forget() {
-    let file = "default = 'free'\nkeep_usage = true\n[tiers]\nfree = '10/h'\npro = '100/h'";
-    let limiter = TieredLimiter::<str>::builder(toml::from_str(file).unwrap());
-    let limiter = limiter.clock(ManualClock::new()).build().unwrap();
-    assert!(limiter.check_n(KEY, 10).is_allowed());
-    limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
-    assert_eq!(limiter.peek(KEY).remaining(), 90);
+fn a_file_says_whether_usage_follows_and_an_edit_does_not_forget() {
+    for (line, remaining) in [("", 90), ("keep_usage = true", 90), ("keep_usage = false", 100)] {
+        let file = format!("default = 'free'\n{line}\n[tiers]\nfree = '10/h'\npro = '100/h'");
+        let limiter = TieredLimiter::<str>::builder(toml::from_str(&file).unwrap());
+        let limiter = limiter.clock(ManualClock::new()).build().unwrap();
+        assert!(limiter.check_n(KEY, 10).is_allowed());
+        limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
+        assert_eq!(limiter.peek(KEY).remaining(), remaining, "{line}");
+    }
 }
 
 #[test]
@@ -402,4 +406,90 @@ fn several_limiters_take_new_tiers_all_or_none() {
     set_all_tiers([tokens.stage_tiers(numbered("30/s")), requests.stage_tiers(tiers("20/s"))])
         .unwrap();
     assert_eq!(counts(), (20, 30));
+}
+
+#[test]
+fn a_key_that_calls_without_pause_while_its_tier_changes_gets_its_limit() {
+    for kind in KINDS {
+        let plans = Plans::new(of(kind, 20_000), of(kind, 20_000));
+        let slower = Tier::new(of(kind, 19_999));
+        let call = || (0..15_000).filter(|_| plans.limiter.check(KEY).is_allowed()).count();
+        let admitted = std::thread::scope(|scope| {
+            let callers = [(); 3].map(|()| scope.spawn(call));
+            while !callers.iter().all(|caller| caller.is_finished()) {
+                plans.edit(|tiers| tiers.assign(KEY, "pro"));
+                plans.edit(|tiers| tiers.set_tier("pro", slower));
+                plans.edit(|tiers| tiers.assign_policy(KEY, of(kind, 19_998)));
+                plans.edit(|tiers| tiers.set_tier_policy("pro", of(kind, 20_000)).unassign(KEY));
+            }
+            callers.map(|caller| caller.join().unwrap()).iter().sum::<usize>()
+        });
+        assert_eq!(admitted + call(), 20_000, "{kind}");
+    }
+}
+
+#[test]
+fn a_debt_that_only_a_faster_plan_allowed_is_paid_at_that_rate() {
+    for edits_the_tier in [false, true] {
+        let plans = Plans::new(policy("100/d"), policy("1M/d"));
+        plans.edit(|tiers| tiers.assign(KEY, "pro"));
+        plans.spend(1_000_000);
+        plans.edit(|tiers| match edits_the_tier {
+            true => tiers.set_tier_policy("pro", policy("100/d")),
+            false => tiers.unassign(KEY),
+        });
+        let wait = plans.limiter.check(KEY).retry_after().unwrap();
+        assert!(wait < MINUTE * 60 * 24, "{wait:?}");
+        plans.clock.advance(wait);
+        plans.spend(1);
+        assert_eq!(plans.limiter.check(KEY).retry_after(), Some(Duration::from_secs(864)));
+    }
+}
+
+#[test]
+fn an_upgrade_speeds_the_refill_at_once_even_during_a_block() {
+    for block in [Duration::ZERO, MINUTE / 2] {
+        let plans = Plans::new(policy("1000/d"), policy("100/s"));
+        plans.spend(1_000);
+        plans.limiter.block_for(KEY, block).unwrap();
+        plans.edit(|tiers| tiers.assign(KEY, "pro"));
+        plans.clock.advance(MINUTE / 2);
+        plans.spend(100);
+    }
+}
+
+#[test]
+fn a_flood_takes_no_room_from_listed_keys_or_another_tier_and_evicts_none_that_refuses() {
+    for (kind, when_full) in KINDS
+        .into_iter()
+        .flat_map(|kind| [(kind, WhenFull::Refuse), (kind, WhenFull::EvictLeastUsed)])
+    {
+        let plans = Plans::of(kind);
+        let (limiter, names) =
+            (&plans.limiter, |name| (0..200).map(move |it| format!("{name}{it}")));
+        plans.edit(|tiers| {
+            tiers.set_tier("free", Tier::new(of(kind, 100)).max_keys(500).when_full(when_full));
+            tiers.set_tier("pro", Tier::new(of(kind, 1_000)).max_keys(200));
+            names("listed").for_each(|key| _ = tiers.assign(key, "free"));
+            names("own").for_each(|key| _ = tiers.assign_policy(key, of(kind, 7)));
+            tiers
+        });
+        // These get their slots where the flood will be, and then change tier in each way.
+        let pro = limiter.in_tier("pro");
+        ["assigned", "admitted", "refused"].iter().for_each(|key| _ = limiter.check(key));
+        plans.edit(|tiers| tiers.assign("assigned", "pro"));
+        assert!(pro.check("admitted").is_allowed() && !pro.check_n("refused", 1_000).is_allowed());
+        let flood =
+            |round| (0..5_000).for_each(|it| _ = limiter.check_n(&format!("{round}/{it}"), 50));
+        flood(0);
+        for used in [1, 2] {
+            assert!(
+                names("listed").chain(names("own")).all(|it| limiter.check(&it).used() == used)
+            );
+            assert!(names("named").all(|key| pro.check(&key).used() == used), "{kind}");
+            flood(used);
+        }
+        let used = ["assigned", "admitted", "refused"].map(|key| pro.peek(key).used());
+        assert_eq!(used, [1, 2, 1], "{kind}, {when_full:?}");
+    }
 }

@@ -204,3 +204,45 @@ fn a_hot_lease_returns_its_last_block_too() {
         rig.limiter.peek(KEY).passes().leaving(497);
     }
 }
+
+#[test]
+fn a_refund_after_plain_checks_is_exact() {
+    let rig = Rig::new("100/min");
+    let receipt = rig.limiter.acquire(KEY, 50).unwrap();
+    rig.check(0.0, 50).passes();
+    rig.at(30.0);
+    receipt.refund();
+    rig.limiter.peek(KEY).passes().leaving(100);
+}
+
+#[test]
+fn a_refund_takes_nothing_that_a_credit_has_given_back() {
+    for text in crate::rig::bursting() {
+        let rig = Rig::new(text);
+        let receipt = rig.limiter.acquire(KEY, 6).unwrap();
+        rig.limiter.credit(KEY, 4);
+        rig.check(0.0, 5).passes();
+        receipt.refund();
+        assert_eq!(rig.limiter.peek(KEY).used(), 5, "{text}");
+    }
+}
+
+#[test]
+fn a_from_first_window_opens_at_the_first_call_that_is_not_refunded() {
+    // What three calls come to, in the order in which they settle, and when the window then ends.
+    for (settled, end) in [
+        ([(0, 0), (1, 1), (2, 1)], 70.0),
+        ([(0, 0), (1, 0), (2, 1)], 80.0),
+        ([(1, 0), (2, 1), (0, 0)], 80.0),
+        ([(2, 1), (1, 1), (0, 0)], 70.0),
+        ([(2, 0), (0, 0), (1, 0)], 90.0),
+        ([(0, 1), (1, 0), (2, 0)], 60.0),
+    ] {
+        let rig = Rig::new("fixed-window 10/min from-first");
+        let mut receipts = [0.0, 10.0, 20.0].map(|time| rig.at(time).acquire(KEY, 2).ok());
+        rig.check(30.0, 1).passes();
+        settled.iter().for_each(|(call, cost)| receipts[*call].take().unwrap().settle(*cost));
+        let used = 1 + settled.iter().map(|(_, cost)| cost).sum::<u64>();
+        rig.check(30.0, 10).must_wait(end - 30.0).leaving(10 - used);
+    }
+}

@@ -19,6 +19,20 @@ pub const TEN_A_MINUTE: [&str; 7] = [
     "leaky-bucket 10/min",
 ];
 
+/// Each has room for `N` at once, and forgets within two hours.
+pub const KINDS: [&str; 5] = [
+    "N/h",
+    "fixed-window N/h",
+    "fixed-window N/h from-first",
+    "sliding-counter N/h",
+    "sliding-log N/h",
+];
+
+/// One of [`KINDS`], with this count.
+pub fn of(kind: &str, count: u64) -> Policy {
+    policy(&kind.replace('N', &count.to_string()))
+}
+
 /// Those of [`TEN_A_MINUTE`] that admit ten separate calls at once.
 pub fn bursting() -> impl Iterator<Item = &'static str> {
     TEN_A_MINUTE.into_iter().filter(|text| !text.starts_with("leaky"))

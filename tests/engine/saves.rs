@@ -1,6 +1,9 @@
 //! Usage that survives a restart.
 
 mod bad_input;
+mod files;
+#[cfg(all(feature = "tiers", feature = "calendar"))]
+mod pinned;
 #[cfg(all(feature = "tiers", feature = "calendar"))]
 mod receipts;
 #[cfg(all(feature = "tiers", feature = "calendar"))]
@@ -11,7 +14,7 @@ use std::time::Duration;
 
 use dripgate::{Builder, DirectLimiter, ErrorKind, Limiter, ManualClock, Outcome, Saveable};
 
-use crate::rig::{KEY, TEN_A_MINUTE, bursting, policy, seconds};
+use crate::rig::{KEY, KINDS, TEN_A_MINUTE, bursting, of, policy, seconds};
 
 /// A whole hour, in January 2027.
 const START: Duration = Duration::from_secs(1_800_000_000);
@@ -141,16 +144,16 @@ fn the_report_accounts_for_every_key_and_no_key_is_evicted() {
     for text in ["fixed-window 10/min from-first", "sliding-log 10/min"] {
         let clock = clock_at(START);
         let before = build(text, &clock);
-        for keys in [0..100, 100..300, 300..600] {
+        for keys in [0..100, 100..300, 300..1_000] {
             clock.advance(seconds(35.0));
             keys.for_each(|key| _ = before.check(&key.to_string()));
         }
         let bytes = saved(&before);
         clock.advance(seconds(35.0));
-        let after = builder(text, &clock).max_keys(50).build().unwrap();
+        let after = builder(text, &clock).max_keys(20).build().unwrap();
         let report = after.restore(&bytes[..]).unwrap();
-        assert_eq!((report.recovered, report.restored + report.left_out), (200, 300), "{text}");
-        assert!((50..300).contains(&report.restored), "{text}: {report}");
+        assert_eq!((report.recovered, report.restored + report.left_out), (200, 700), "{text}");
+        assert!((20..700).contains(&report.restored), "{text}: {report}");
         let stats = after.stats();
         assert_eq!((stats.keys_in_debt as u64, stats.early_evictions), (report.restored, 0));
     }
@@ -308,4 +311,38 @@ fn a_month_is_granted_once_whatever_the_clock_does() {
     assert_eq!(limiter.peek(KEY).used(), 10);
     clock.advance(month);
     assert_eq!(limiter.peek(KEY).used(), 0);
+}
+
+#[test]
+fn usage_under_policies_that_came_with_calls_comes_back() {
+    for (own, other) in KINDS.into_iter().flat_map(|own| KINDS.map(|other| (own, other))) {
+        let (clock, plan) = (clock_at(START), of(other, 1_000));
+        let mut limiter = build(&of(own, 100).to_string(), &clock);
+        assert!(limiter.check_n(KEY, 30).is_allowed());
+        assert!(limiter.under(plan).check_n(KEY, 500).is_allowed());
+        let steady = limiter.clone();
+        for _ in 0..3 {
+            let bytes = saved(&limiter);
+            clock.advance(seconds(600.0));
+            limiter = build(&of(own, 100).to_string(), &clock);
+            limiter.restore(&bytes[..]).unwrap();
+            let answers = |it: &Limiter<str>| [it.peek(KEY), it.under(plan).peek_n(KEY, 900)];
+            assert_eq!(answers(&limiter), answers(&steady), "{own}, {other}");
+        }
+    }
+}
+
+#[test]
+fn a_refund_takes_nothing_that_a_restore_has_counted() {
+    for text in bursting() {
+        let clock = clock_at(START);
+        let [before, after] = [(); 2].map(|()| {
+            builder(text, &clock).saveable_with_secret("example", SECRET).build().unwrap()
+        });
+        assert!(before.check_n(KEY, 8).is_allowed());
+        let receipt = after.acquire(KEY, 5).unwrap();
+        after.restore(&saved(&before)[..]).unwrap();
+        receipt.refund();
+        assert_eq!(after.peek(KEY).used(), 8, "{text}");
+    }
 }

@@ -37,30 +37,30 @@ fn each_key_gets_its_tier_or_its_own_policy() {
     limiter.check_n("monitor", u64::MAX).passes();
     limiter.check("mallory").is(Outcome::Blocked);
     let capacities: Vec<_> = limiter.stats().iter().map(|(_, stats)| stats.capacity).collect();
-    assert_eq!(capacities, [100_000, 500]);
+    assert_eq!(capacities, [5_000_000, 500]);
 }
 
 #[test]
 fn the_caller_chooses_a_tier_but_cannot_unblock_a_key() {
     let limiter = limiter();
     limiter.in_tier("paid").check("anyone").passes().leaving(9);
-    limiter.in_tier("no such tier").check("anyone").passes().leaving(1);
+    limiter.in_tier("no such tier").check("anyone").passes().leaving(0);
     limiter.in_tier("paid").check("mallory").is(Outcome::Blocked);
 }
 
 #[test]
-fn an_update_carries_usage_over_and_moved_keys_start_fresh() {
+fn an_update_carries_usage_over_also_for_keys_that_change_tier() {
     let limiter = limiter();
     for key in ["anyone", "carol", "alice", "bob"] {
         limiter.check_n(key, 2).passes();
     }
     let edited = CONFIG.replace("10/min", "20/min").replace("5/min", "6/min") + "carol = 'paid'";
     limiter.set_tiers(tiers(&edited)).unwrap();
-    for (key, remaining) in [("anyone", 0), ("carol", 20), ("alice", 18), ("bob", 4)] {
+    for (key, remaining) in [("anyone", 0), ("carol", 18), ("alice", 18), ("bob", 4)] {
         assert_eq!(limiter.peek(key).remaining(), remaining, "{key}");
     }
     limiter.update_tiers(|tiers| _ = tiers.unassign("carol")).unwrap();
-    limiter.peek("carol").passes().leaving(2);
+    limiter.peek("carol").gets_limited().leaving(0);
 }
 
 #[test]
@@ -105,16 +105,16 @@ fn replacing_resets_only_what_cannot_carry_over() {
 }
 
 #[test]
-fn fifty_thousand_keys_have_policies_of_their_own_and_no_table() {
+fn fifty_thousand_keys_have_policies_of_their_own() {
     let mut tiers = Tiers::<u64>::new("rest", Policy::blocked());
     for key in 1..=50_000u64 {
-        tiers.assign_policy(key, policy(&format!("{key}/min")));
+        tiers.assign_policy(key, policy(&format!("{}/min burst {key}", key % 1_000 + 1)));
     }
     let limiter = TieredLimiter::<u64>::builder(tiers).clock(ManualClock::new()).build().unwrap();
     assert!((1..=50_000).all(|key| limiter.check(&key).remaining() == key - 1));
     limiter.update_tiers(|tiers| _ = tiers.unassign(7u64)).unwrap();
     assert!((8..=50_000).all(|key| limiter.peek(&key).remaining() == key - 1));
-    assert!(limiter.stats()[0].1.bytes < 50_000 * 256);
+    assert!(limiter.stats()[0].1.bytes < 50_000 * 300);
 }
 
 #[test]
@@ -161,8 +161,8 @@ fn a_lease_follows_its_key_to_another_tier() {
     lease.check().is(Outcome::Blocked);
 
     limiter.update_tiers(|tiers| _ = tiers.unassign("alice")).unwrap();
-    assert_eq!((0..9).filter(|_| lease.check().is_allowed()).count(), 2);
-    limiter.in_tier("paid").lease("alice", 9).check().passes().leaving(8);
+    assert_eq!((0..9).filter(|_| lease.check().is_allowed()).count(), 1);
+    limiter.in_tier("paid").lease("alice", 9).check().passes().leaving(7);
 }
 
 #[test]

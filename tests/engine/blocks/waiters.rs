@@ -38,18 +38,45 @@ fn waiters_are_held_and_then_go_at_the_policys_pace() {
 }
 
 #[test]
-fn waiters_that_were_there_first_are_held_by_either_kind_of_block() {
-    for (text, by_hand) in TEN_A_MINUTE.into_iter().flat_map(|text| [(text, true), (text, false)]) {
-        let rig = banning(text, 200.0);
+fn waiters_that_were_there_first_are_held() {
+    for text in TEN_A_MINUTE {
+        let rig = Rig::new(text);
         rig.check(0.0, 10).passes();
         let tasks = queue(&rig, 25);
-        if by_hand {
-            block(&rig, 0.0, 200.0);
-        } else {
-            rig.check(0.0, 1).gets_limited();
-        }
+        block(&rig, 0.0, 200.0);
         assert_eq!(departures(&rig, 0, tasks), at_the_policys_pace(text, 200), "{text}");
     }
+}
+
+#[test]
+fn a_check_among_waiters_starts_no_block() {
+    for text in TEN_A_MINUTE {
+        let [plain, banning] = [Rig::new(text), banning(text, 600.0)].map(|rig| {
+            rig.check(0.0, 10).passes();
+            let tasks = queue(&rig, 20);
+            rig.check(0.0, 1).gets_limited();
+            departures(&rig, 0, tasks)
+        });
+        assert_eq!(banning, plain, "{text}");
+    }
+    let rig = banning("10/s", 600.0);
+    rig.check(0.0, 10).passes();
+    let tasks = queue(&rig, 10);
+    rig.check(0.0, 1).must_wait(1.1);
+    assert_eq!(departures(&rig, 0, tasks), [1; 10]);
+}
+
+#[test]
+fn a_turn_that_was_cancelled_before_a_block_costs_nothing_after_it() {
+    let rig = Rig::new("100/s");
+    rig.check(0.0, 100).passes();
+    let [first, _second] = [100, 40].map(|cost| rig.limiter.reserve(KEY, cost).unwrap());
+    first.cancel();
+    block(&rig, 0.0, 1.8);
+    let mut waiter = Task::queued(rig.limiter.wait(KEY, 1));
+    rig.at(1.8);
+    waiter.result().unwrap().unwrap();
+    assert_eq!(rig.limiter.peek(KEY).remaining(), 99);
 }
 
 #[test]

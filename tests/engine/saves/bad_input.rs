@@ -37,8 +37,8 @@ fn every_cut_and_every_flipped_bit_is_found() {
 fn a_foreign_or_newer_save_is_called_so() {
     assert!(refusal(b"default = 'free'").contains("not a dripgate save"));
     let mut newer = a_save();
-    newer[8] = 2;
-    assert!(refusal(&newer).contains("format version 2"));
+    newer[8] = 3;
+    assert!(refusal(&newer).contains("format version 3"));
     assert!(refusal(&saved(&DirectLimiter::new(policy("1/s")))).contains("of a DirectLimiter"));
     let named = builder("1/s", &clock_at(START)).name("logins").build().unwrap();
     assert!(refusal(&saved(&named)).contains(r#"["logins"], not ["default"]"#));
@@ -55,7 +55,7 @@ fn keys_that_would_hash_differently_fail_and_do_not_just_miss() {
     for (error, cause) in [
         (numbered.restore(bytes), "key's type"),
         (secret.restore(bytes), "seed differs"),
-        (serving.restore(bytes), "before the limiter's first call"),
+        (serving.restore(bytes), "before the limiter is first charged"),
     ] {
         assert!(error.unwrap_err().to_string().contains(cause), "{cause}");
     }

@@ -1,0 +1,124 @@
+//! Plain checks on a key that has waiters, and waiters under different policies.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use dripgate::{Clock, Limiter, Wait};
+
+use crate::rig::{Expect, KEY, KINDS, Rig, TEN_A_MINUTE, of, policy, seconds};
+use crate::task::Task;
+
+#[test]
+fn steady_checks_do_not_keep_a_waiter_out() {
+    for text in ["sliding-log 100/s", "sliding-counter 100/s", "fixed-window 100/s from-first"] {
+        let (rig, time) = (Rig::new(text), |call: u32| f64::from(call) / 83.0);
+        (0..240).for_each(|call| _ = rig.check(time(call), 1).passes());
+        let mut waiter = Task::queued(rig.limiter.wait(KEY, 30));
+        let is_served = |call: &u32| {
+            _ = rig.check(time(*call), 1);
+            waiter.result().is_some_and(|result| result.is_ok())
+        };
+        assert!((240..240 + 2 * 83).find(is_served).is_some(), "{text}");
+    }
+}
+
+#[test]
+fn a_check_that_delays_nobody_passes() {
+    let month = ["1000/month"].into_iter().filter(|_| cfg!(feature = "calendar"));
+    for text in month.chain(["fixed-window 1000/30d", "sliding-log 1000/30d"]) {
+        let rig = Rig::new(text);
+        rig.check(0.0, 600).passes();
+        let mut waiter = Task::queued(rig.limiter.wait(KEY, 500));
+        (0..400).for_each(|call| _ = rig.check(call.into(), 1).passes());
+        rig.at(31.0 * 86_400.0);
+        assert!(waiter.result().unwrap().is_ok(), "{text}");
+    }
+}
+
+#[test]
+fn waiters_queue_by_shape() {
+    let rig = Rig::new("1/h");
+    let log = rig.limiter.under(policy("sliding-log 1/s"));
+    rig.check(0.0, 1).passes();
+    log.check(KEY).passes();
+    let [mut slow, mut quick] = [rig.limiter.wait(KEY, 1), log.wait(KEY, 1)].map(Task::queued);
+    rig.at(1.0);
+    assert!(quick.result().unwrap().is_ok() && slow.result().is_none());
+}
+
+#[test]
+fn each_waiter_of_a_queue_is_under_its_own_policy() {
+    for kind in KINDS {
+        let rig = Rig::new(&of(kind, 10).to_string());
+        rig.check(0.0, 10).passes();
+        let waits = [(10, 10), (20, 10), (10, 10)]
+            .map(|(count, cost)| rig.limiter.under(of(kind, count)).wait(KEY, cost));
+        let due = match kind {
+            // As a refused call does, the second brings the debt to its faster rate.
+            "N/h" => [30, 30, 90],
+            "sliding-counter N/h" => [120, 120, 240],
+            _ => [60, 60, 120],
+        };
+        assert_eq!(minutes_gone(&rig, waits), due, "{kind}");
+    }
+}
+
+fn minutes_gone<const N: usize>(rig: &Rig, waits: [Wait; N]) -> [u32; N] {
+    let mut tasks = waits.map(|wait| (Task::queued(wait), 0));
+    for minute in 1..300 {
+        rig.at(f64::from(minute) * 60.0);
+        for (task, went) in tasks.iter_mut().filter(|(_, went)| *went == 0) {
+            *went = task.result().map_or(0, |result| result.map(|_| minute).unwrap());
+        }
+    }
+    tasks.map(|(_, went)| went)
+}
+
+#[test]
+fn a_long_queue_that_has_lost_a_waiter_turns_none_away_that_is_in_time() {
+    for text in ["fixed-window 1/s", "sliding-log 1/s"] {
+        let rig = Rig::new(text);
+        rig.check(0.0, 1).passes();
+        let just_in_time = |place: u32| {
+            Task::queued(rig.at(0.9).wait(KEY, 1).within(seconds(f64::from(place) - 0.9)))
+        };
+        let mut tasks: Vec<_> = (1..=200).map(just_in_time).collect();
+        for _ in 0..20 {
+            drop(tasks.remove(100));
+            tasks.push(just_in_time(200));
+        }
+        for (second, task) in (1..).zip(&mut tasks) {
+            rig.at(second.into());
+            assert!(task.result().unwrap().is_ok(), "{text}");
+        }
+    }
+}
+
+/// Each look at a waiter reads the clock or is part of a pass that does, so readings measure work.
+#[test]
+fn eight_times_the_waiters_among_blocks_are_about_eight_times_the_work() {
+    for text in TEN_A_MINUTE {
+        let [few, many] = [200, 1_600].map(|waiters| {
+            let readings = Arc::new(AtomicU64::new(0));
+            let counted = readings.clone();
+            // Relaxed: one thread counts.
+            let clock = Clock::from_fn(move || {
+                counted.fetch_add(1, Relaxed);
+                Duration::ZERO
+            });
+            let limiter = Limiter::<str>::builder(policy(text)).clock(clock).build().unwrap();
+            limiter.check_n(KEY, 10).passes();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+            let runtime = runtime.unwrap();
+            let _timers = runtime.enter();
+            let join = |number| {
+                limiter.block_for(KEY, Duration::from_secs(number)).unwrap();
+                Task::queued(limiter.wait(KEY, 1).within(Duration::from_secs(1 << 20)))
+            };
+            drop((1..=waiters).map(join).collect::<Vec<_>>());
+            readings.load(Relaxed)
+        });
+        assert!(many <= 10 * few, "{text}: {few} and {many}");
+    }
+}
