@@ -64,6 +64,28 @@ fn each_waiter_of_a_queue_is_under_its_own_policy() {
     }
 }
 
+#[test]
+fn a_call_under_a_larger_burst_delays_no_waiter() {
+    for text in ["1/min", "leaky-bucket 1/min"] {
+        let rig = Rig::new(text);
+        let larger = rig.limiter.under(policy("1/min burst 50"));
+        rig.check(0.0, 1).passes();
+        let mut waiters = [(); 2].map(|()| Task::queued(rig.limiter.wait(KEY, 1)));
+        let wait = larger.check(KEY).retry_after().unwrap();
+        assert_eq!(larger.take_up_to(KEY, 9), 0, "{text}");
+        assert_eq!(larger.reserve(KEY, 5).unwrap().delay(), Duration::ZERO, "{text}");
+        for (time, waiter) in [60.0, 120.0].into_iter().zip(&mut waiters) {
+            rig.at(time);
+            assert!(waiter.result().unwrap().is_ok(), "{text}");
+        }
+        assert_eq!(
+            rig.at(wait.as_secs_f64()).peek(KEY).used(),
+            if text == "1/min" { 6 } else { 5 }
+        );
+        larger.check(KEY).passes();
+    }
+}
+
 fn minutes_gone<const N: usize>(rig: &Rig, waits: [Wait; N]) -> [u32; N] {
     let mut tasks = waits.map(|wait| (Task::queued(wait), 0));
     for minute in 1..300 {

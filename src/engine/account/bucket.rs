@@ -2,14 +2,15 @@
 
 use super::Account;
 use super::queue::{Ended, Queue, timely};
-use crate::algorithm::Outcome;
 use crate::algorithm::bucket::{self, BucketGauge};
 use crate::algorithm::ledger::Ledger;
+use crate::algorithm::{Figures, Gauge, Outcome, Request};
 use crate::decision::Decision;
+use crate::engine::decide::{Decided, Effect};
 use crate::engine::record::Site;
 use crate::engine::wait_queue::Wakeups;
-use crate::engine::word::Reading;
-use crate::engine::{Admitted, ChargeRecord, Engine, Plan};
+use crate::engine::word::{Count, Reading, Stop};
+use crate::engine::{Admitted, Call, ChargeRecord, Engine, Plan};
 use crate::policy::range::MAX_STATE;
 use crate::store::table::Change;
 
@@ -142,6 +143,38 @@ impl Engine {
         }
     }
 
+    /// The refusal of a call that fits only because its burst is larger than the first waiter's. Any
+    /// other is refused by the word, which holds the waiters' cost, or gets a turn behind them.
+    pub(super) fn spare_bucket_waiters(
+        &self,
+        account: &mut Account,
+        plan: &Plan,
+        call: Call,
+        wakeups: &mut Wakeups,
+    ) -> Result<Option<Decision>, Stop> {
+        let effect = if call.effect == Effect::Peek { Effect::Peek } else { Effect::Convert };
+        let Decided { decision, cost, before, after, .. } =
+            self.decide_locked(account, plan, Call { effect, ..call }, wakeups)?;
+        if after.is_some() {
+            self.serve_anew(account, wakeups);
+        }
+        let goes_first = match call.request {
+            Request::Take { .. } => true,
+            Request::Reserve { cost, patience } => {
+                decision.delay().is_zero() && !before.bucket().gives_turns(cost, patience)
+            }
+            Request::Charge(_) => false,
+        };
+        if cost == 0 || !goes_first || !account.has_waiters() {
+            return Ok(None);
+        }
+        // By then a call of no cost could go behind them all.
+        let waiters = Reading { plan: before.plan.limited_as(&account.plan), ..before }.bucket();
+        let retry_after = waiters.ready_at(0).unwrap_or(u64::MAX).saturating_sub(before.now).max(1);
+        let figures = Figures { retry_after, remaining: 0, ..decision.figures() };
+        Ok(Some(Decision::new(Outcome::Limited, figures)))
+    }
+
     /// One attempt at [`serve_after`](Self::serve_after). False if it must be made again.
     pub(super) fn serve_bucket(
         &self,
@@ -160,7 +193,7 @@ impl Engine {
             word.state = revised.unwrap_or(word.state);
             let mut is_unchanged = false;
             let stored = self.on_own_count(account, |count| {
-                let count = crate::engine::word::Count { account: Some(&stored_plan), ..count };
+                let count = Count { account: Some(&stored_plan), ..count };
                 self.update_word(count, (1, None), &mut |latest| {
                     // A call can have got in first only while the word had no flag.
                     is_unchanged = latest.state == found.state

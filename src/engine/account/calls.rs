@@ -77,7 +77,12 @@ impl Engine {
                 }
             });
         }
-        if let Some(refusal) = self.spare_waiters(account, (key, plan), &mut call, wakeups) {
+        let refusal = match account.has_waiters() {
+            true if plan.is_bucket() => self.spare_bucket_waiters(account, plan, call, wakeups)?,
+            true => self.spare_window_waiters(account, (key, plan), &mut call, wakeups),
+            false => None,
+        };
+        if let Some(refusal) = refusal {
             return Ok(Admitted::uncharged(key, plan, refusal));
         }
         let decided @ Decided { mut decision, cost, time, before, after, .. } =
@@ -88,7 +93,9 @@ impl Engine {
             let (waiting, head) =
                 (account.waiting_cost(), account.queue.as_deref().and_then(Queue::head));
             site = match (call.effect, &mut account.ledger) {
-                (Effect::Receipt, Some(ledger)) if !decision.delay().is_zero() => {
+                (Effect::Receipt, Some(ledger))
+                    if !decision.delay().is_zero() || plan.is_bucket() && waiting > 0 =>
+                {
                     let (bucket, head) = (before.bucket(), head.map(|(head, _)| head));
                     let (ticket, start) =
                         ledger.reserve(new_ticket(), cost, (head, waiting), &bucket);

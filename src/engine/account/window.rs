@@ -93,7 +93,7 @@ impl Engine {
     }
 
     /// Holds `call` to what delays no waiter. Returns its refusal if it cannot go now.
-    pub(super) fn spare_waiters(
+    pub(super) fn spare_window_waiters(
         &self,
         account: &mut Account,
         (key, plan): (Key, &Plan),
@@ -101,7 +101,6 @@ impl Engine {
         wakeups: &mut Wakeups,
     ) -> Option<Decision> {
         let (least, most) = match call.request {
-            _ if plan.is_bucket() || !account.has_waiters() => return None,
             Request::Take { least, most } => (least, most),
             Request::Reserve { cost, .. } => (cost, cost),
             Request::Charge(_) => return None,
@@ -128,7 +127,7 @@ impl Engine {
         let Some(queue) = account.queue.as_deref() else { return u64::MAX };
         let spare = self.on_own_count(account, |count| match count.plan.params.algorithm {
             Algorithm::SlidingLog => self.with_log(count, |log, now| {
-                let (mut spare, mut ahead) = (u64::MAX, 0u64);
+                let (mut spare, mut ahead, mut earliest) = (u64::MAX, 0u64, now);
                 for (_, waiter) in queue.waiters.iter() {
                     let params = count.plan.params.limited_by(&self.policy(waiter.key));
                     ahead = ahead.saturating_add(waiter.cost);
@@ -141,7 +140,10 @@ impl Engine {
                     else {
                         break;
                     };
-                    spare = spare.min(log.span(&params, turn).remaining().saturating_sub(ahead));
+                    // Under a higher limit it may fit sooner than those ahead of it go.
+                    earliest = earliest.max(turn);
+                    spare =
+                        spare.min(log.span(&params, earliest).remaining().saturating_sub(ahead));
                 }
                 spare
             }),
