@@ -16,6 +16,11 @@ struct Charge {
     cost: u64,
     /// When its fixed window opened.
     window: u64,
+    /// The number of the charge that first opened that window, even if it has been refunded.
+    opener: usize,
+    is_refunded: bool,
+    /// Under a bucket, whether it lowers the debt instead.
+    is_credit: bool,
 }
 
 #[derive(Clone)]
@@ -82,14 +87,39 @@ impl Exact {
 
     /// Records a charge and returns its number.
     pub fn charge(&mut self, time: u64, cost: u64) -> usize {
-        self.charges.push(Charge { time, cost, window: self.window_at(time) });
+        let (window, is_refunded) = (self.window_at(time), cost == 0);
+        let opener = self.open_window(time).map_or(self.charges.len(), |charge| charge.opener);
+        self.charges.push(Charge { time, cost, window, opener, is_refunded, is_credit: false });
         self.charges.len() - 1
     }
 
     /// Rewrites history, as if the charge had been lower from the start.
-    pub fn lower(&mut self, charge: usize, by: u64) {
-        let cost = &mut self.charges[charge].cost;
-        *cost = cost.saturating_sub(by);
+    pub fn lower(&mut self, charge: usize, mut by: u64) {
+        // What a credit has taken from this charge, it would have taken from earlier ones.
+        for charge in self.charges[..=charge].iter_mut().rev() {
+            (charge.cost, by) = (charge.cost.saturating_sub(by), by.saturating_sub(charge.cost));
+        }
+    }
+
+    /// Notes that all of a charge has been refunded. A from-first window that is still open then
+    /// starts at the first call that has not been.
+    pub fn reopen_without(&mut self, now: u64, charge: usize) {
+        self.charges[charge].is_refunded = true;
+        let opener = self.open_window(now).map(|charge| charge.opener);
+        let mut calls: Vec<_> =
+            self.charges.iter_mut().filter(|it| Some(it.opener) == opener).collect();
+        if let Some(time) = calls.iter().find(|it| !it.is_refunded).map(|it| it.time) {
+            calls.iter_mut().for_each(|it| it.window = time - time % MILLISECOND);
+        }
+    }
+
+    /// Under a sliding counter, it must be no less than all that is used.
+    #[allow(dead_code, reason = "only the simulation gives credits")]
+    pub fn credit(&mut self, time: u64, cost: u64) {
+        let is_credit = is_bucket(&self.policy());
+        let last = self.charge(time, if is_credit { cost } else { 0 });
+        self.charges[last].is_credit = is_credit;
+        self.lower(last, if is_credit { 0 } else { cost });
     }
 
     pub fn reset(&mut self) {
@@ -115,9 +145,14 @@ impl Exact {
         } else if policy.algorithm() != Algorithm::FixedWindowFromFirst {
             return now - now % length;
         }
-        let open =
-            self.charges.iter().find(|charge| charge.cost > 0 && now < charge.window + length);
-        open.map_or(now - now % MILLISECOND, |charge| charge.window)
+        self.open_window(now).map_or(now - now % MILLISECOND, |charge| charge.window)
+    }
+
+    /// A charge in the from-first window that is open at `now`.
+    fn open_window(&self, now: u64) -> Option<&Charge> {
+        let policy =
+            Some(self.policy()).filter(|it| it.algorithm() == Algorithm::FixedWindowFromFirst)?;
+        self.charges.iter().find(|charge| charge.cost > 0 && now < charge.window + period(&policy))
     }
 
     /// What counts against the key at `now`.
@@ -144,7 +179,8 @@ impl Exact {
             _ => {
                 let (debt, since) = self.charges.iter().fold((0, 0), |(debt, since), charge| {
                     let left: Amount = debt - self.refill(since, charge.time).min(debt);
-                    (left + self.amount(charge.cost), charge.time)
+                    let cost = self.amount(charge.cost);
+                    (if charge.is_credit { (left - cost).max(0) } else { left + cost }, charge.time)
                 });
                 debt - self.refill(since, now).min(debt)
             }

@@ -239,6 +239,9 @@ impl Judge {
         if actual <= cost {
             let before = model.exact.used(now);
             model.exact.lower(charge, cost - actual);
+            if actual == 0 && subject::REOPENS_WINDOWS {
+                model.exact.reopen_without(now, charge);
+            }
             if is_bucket(&model.exact.policy()) {
                 // At the least, what the call's own cost has not yet refilled comes back.
                 let unrefilled =

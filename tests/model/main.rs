@@ -32,12 +32,12 @@ fn shrink(mut script: Script, fails: impl Fn(&Script) -> bool) -> Script {
 
 #[test]
 fn every_answer_is_exact_under_one_policy() {
-    judge_seeds(0..1_000, |random| Choices(|bound| random.u64(..bound)).script(100, false));
+    judge_seeds(0..2_000, |random| Choices(|bound| random.u64(..bound)).script(100, false));
 }
 
 #[test]
 fn refunds_and_policy_changes_never_mint_or_lose_tokens() {
-    judge_seeds(2_000..3_000, |random| Choices(|bound| random.u64(..bound)).script(100, true));
+    judge_seeds(2_000..4_000, |random| Choices(|bound| random.u64(..bound)).script(100, true));
 }
 
 #[cfg(feature = "calendar")]

@@ -52,7 +52,7 @@ impl Key {
     fn start(&mut self, limiter: &InFlight<u64>, Step { tick, key, cost: weight, op }: Step) {
         let fits = self.waiters.is_empty() && self.in_flight() + weight <= limiter.limit();
         let (permit, stay) = match op {
-            Op::Wait { timeout, within } => {
+            Op::Wait { timeout, within, .. } => {
                 let wait = limiter.wait(&key, weight);
                 let mut waiter = Waiter {
                     wait: if let Some(span) = within { wait.within(ticks(span)) } else { wait },

@@ -1,5 +1,5 @@
-//! Clients that check, wait, time out, cancel, settle, lease and use groups while policies,
-//! tiers and blocks change, on virtual time.
+//! Clients that check, wait, time out, cancel, settle, credit, lease and use groups while policies,
+//! tiers and blocks change and the table grows, on virtual time.
 
 #[allow(dead_code, reason = "the simulation needs only part of the model")]
 #[path = "../model/exact.rs"]
@@ -29,6 +29,9 @@ fn simulate_seeds(algorithms: std::ops::Range<u64>) {
         if failure(&script).is_none() {
             continue;
         }
+        // Only the last failure is worth printing.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(|_| {}));
         // Drop every step that the failure does not need.
         for index in (0..script.steps.len()).rev() {
             let step = script.steps.remove(index);
@@ -36,7 +39,9 @@ fn simulate_seeds(algorithms: std::ops::Range<u64>) {
                 script.steps.insert(index, step);
             }
         }
-        panic!("seed {seed} fails with {:?}; at its shortest: {script:?}", failure(&script));
+        let failure = failure(&script);
+        std::panic::set_hook(report);
+        panic!("seed {seed} fails with {failure:?}; at its shortest: {script:?}");
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dripgate::{Algorithm, ManualClock, Meter, MeterState};
 
-use super::referee::{Referee, TICK};
+use super::referee::{Call, Referee, TICK};
 use super::script::{KEYS, Op, Script};
 
 /// Panics if a state gets more than the policy allows, or less.
@@ -27,8 +27,8 @@ pub fn simulate(&Script { policy, ref steps, .. }: &Script) {
             _ => (step.cost, step.cost * u64::from(meter.check_n(state, step.cost).is_allowed())),
         };
         match taken {
-            0 => referee.assert_no_waste(now, asked),
-            _ => _ = referee.admit(now, taken),
+            0 => referee.assert_no_waste(now, Call { cost: asked, plan: policy }),
+            _ => _ = referee.admit(now, Call { cost: taken, plan: policy }),
         }
     }
 }

@@ -17,6 +17,8 @@ pub enum Op {
     Wait {
         timeout: u64,
         within: Option<u64>,
+        /// Whether it is dropped in place of the first poll that it is woken for.
+        is_fickle: bool,
     },
     /// Sleeps alone until its turn, or cancels at the timeout.
     Reserve {
@@ -35,9 +37,23 @@ pub enum Op {
     },
     Unblock,
     Reset,
+    Credit,
+    /// Enough new keys call that the table soon has to grow.
+    Crowd,
     ChangeTier,
-    /// For every key.
+    /// For one key.
+    ChangePlan(Policy),
+    /// For every key, as is the next.
     SetPolicy(Policy),
+    ReplacePolicy(Policy),
+}
+
+/// Where a key's policy comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Limiter,
+    Tiers,
+    Call,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +67,7 @@ pub struct Step {
 #[derive(Clone, Debug)]
 pub struct Script {
     pub policy: Policy,
+    pub source: Source,
     /// The length of the block that a refusal starts, or 0.
     pub penalty: u64,
     pub steps: Vec<Step>,
@@ -83,6 +100,7 @@ impl<F: FnMut(u64) -> u64> Choices<F> {
         let first = self.policy(algorithm);
         // Leaving kinds of call out of a whole script lets the others be judged more strictly.
         let [checks, reserves, changes, blocks] = [(); 4].map(|()| self.among(&[false, true]));
+        let source = self.among(&[Source::Limiter, Source::Tiers, Source::Call]);
         let penalty = if blocks { self.among(&[0, 0, 3, 30]) } else { 0 };
         let (mut policy, mut tick, mut steps) = (first, 0, Vec::new());
         for _ in 0..length {
@@ -90,28 +108,36 @@ impl<F: FnMut(u64) -> u64> Choices<F> {
             let most = policy.burst();
             let mut cost = self.among(&[1, 1, 1, 2, 3, most]).min(most);
             let span = self.among(&[0, 1, 2, 5, 12, 20, 40, 100]);
-            let op = match (self.0)(40) {
+            let op = match (self.0)(44) {
                 0..5 if checks => Op::Check,
                 0..10 => Op::Acquire { hold: span, quarters: self.among(&[0, 0, 1, 2, 4]) },
                 10..16 if reserves => Op::Reserve { timeout: span },
                 16..20 => Op::Group { timeout: span },
                 20 | 21 => Op::Lease { block: self.among(&[2, 50]), hold: span },
-                22 if changes => self.among(&[Op::Reset, Op::ChangeTier]),
-                23 if changes => {
-                    policy = self.policy(algorithm);
-                    Op::SetPolicy(policy)
+                22 if changes && source == Source::Tiers => {
+                    self.among(&[Op::Reset, Op::ChangeTier])
                 }
+                22 if changes => Op::Reset,
+                23 | 32 if changes => {
+                    policy = self.policy(algorithm);
+                    match (source, (self.0)(3)) {
+                        (Source::Limiter, 0) => Op::ReplacePolicy(policy),
+                        (Source::Tiers, 0) | (Source::Call, _) => Op::ChangePlan(policy),
+                        _ => Op::SetPolicy(policy),
+                    }
+                }
+                34 => self.among(&[Op::Crowd, Op::Credit]),
                 24 => {
                     cost = 1_000_000;
-                    Op::Wait { timeout: span, within: None }
+                    Op::Wait { timeout: span, within: None, is_fickle: false }
                 }
-                25..29 => Op::Wait { timeout: 200, within: Some(span) },
+                25..29 => Op::Wait { timeout: 200, within: Some(span), is_fickle: false },
                 29 | 30 if blocks => Op::Block { length: span },
                 31 if blocks => Op::Unblock,
-                _ => Op::Wait { timeout: span, within: None },
+                draw => Op::Wait { timeout: span, within: None, is_fickle: draw > 41 },
             };
             steps.push(Step { tick, key: (self.0)(KEYS), cost, op });
         }
-        Script { policy: first, penalty, steps }
+        Script { policy: first, source, penalty, steps }
     }
 }
