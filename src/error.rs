@@ -39,7 +39,9 @@ pub enum ErrorKind {
     InvalidSave,
     /// A file holds usage that the limiter did not restore, so saving over it could lose that.
     SaveConflict,
-    /// A save could not be read or written.
+    /// A shared file is cut short, damaged, newer, or some other kind of file.
+    InvalidSharedFile,
+    /// A save or a shared file could not be read or written.
     Io,
 }
 

@@ -99,6 +99,18 @@ impl Clock {
         Self(Source::Supplied(Arc::new(SuppliedClock(AssertUnwindSafe(Box::new(now))))))
     }
 
+    /// The default clock, set to show what `read` does, which keeps the system's monotonic pace.
+    #[cfg(feature = "shared")]
+    pub(crate) fn in_step_with(read: impl Fn() -> u64) -> Self {
+        let mut clock = Self::default();
+        // Each is too low by the time between its two readings.
+        let offsets = (0..8).map(|_| read().wrapping_sub(system::monotonic()) as i64);
+        if let Source::Counter(system) | Source::System(system) = &mut clock.0 {
+            system.offset = offsets.max().unwrap_or(0) as u64;
+        }
+        clock
+    }
+
     /// The cheapest reading. It may be up to [`SLACK`] older than the loads before it.
     #[inline(always)]
     pub(crate) fn glance(&self) -> u64 {

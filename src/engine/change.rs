@@ -36,7 +36,7 @@ impl Engine {
         } else if usage == Usage::Carry {
             current.must_carry_over_to(&policy)?;
         }
-        self.prepare(&policy, 0)?;
+        self.prepare(self.settings.of_plan(policy, 0))?;
         let (salt, due) = (salt_of_shape(&policy), self.serve_all());
         // Neither the old policy nor the new hands out a fresh limit twice.
         if usage == Usage::Reset {
@@ -51,6 +51,7 @@ impl Engine {
         if usage == Usage::Reset {
             self.forget_counts(|plan| plan.salt != salt);
         }
+        self.publish_own_policy(&self.own);
         let moved = self.reschedule_all();
         // A waker may change the policy itself.
         drop((changer, due, woken, moved));
@@ -80,8 +81,8 @@ impl Engine {
                 // A count never gets fewer bits, or a lower limit would lose what has been used.
                 new.params.unit = new.params.unit.max(old.params.unit);
             }
-            live.set(&self.registry.add_live(new));
-            retired.extend((old.id > NO_ID).then_some(old.id));
+            live.set(&self.registry.add_live(*settings, new, &self.clock));
+            retired.extend((old.is_live && old.id > NO_ID).then_some(old.id));
         }
         self.next_version();
         let is_idle = self.store.tables().all(Table::is_idle);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::key::Chosen;
 use super::plan::{NO_ID, PlanCell};
 use super::word::{Count, HAS_ACCOUNT, Updater};
-use super::{Call, Choice, Engine, HAS_BLOCKS, Key, ONE_EXPIRING};
+use super::{Call, Choice, Engine, HAS_BLOCKS, HAS_LOCAL_ACCOUNTS, Key, ONE_EXPIRING};
 use crate::algorithm::{
     Gauge, Outcome, Params, Request, WordGauge, grant, per_algorithm, with_gauge,
 };
@@ -117,7 +117,9 @@ impl Engine {
         else {
             return self.check_generally(key, cost, at);
         };
-        if attention >= ONE_EXPIRING {
+        if attention & HAS_LOCAL_ACCOUNTS != 0 && self.has_local_account(key.hash) {
+            return self.check_generally(key, cost, at);
+        } else if attention >= ONE_EXPIRING {
             hint::rarely();
             self.close_expired_accounts();
         }

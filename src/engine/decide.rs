@@ -8,6 +8,7 @@ use super::{Admitted, ChargeRecord, Engine, Key, Plan};
 use crate::algorithm::{ConstantGauge, Figures, Grant, Outcome, Patience, Request, WordGauge};
 use crate::algorithm::{grant, with_gauge};
 use crate::decision::Decision;
+use crate::policy::Algorithm;
 use crate::store::table::Change;
 
 /// What a call may change.
@@ -129,6 +130,10 @@ impl Engine {
     ) -> Result<R, Plan> {
         loop {
             let plan = plan();
+            if plan.lacks_id() && self.is_shared() {
+                // No other process could read its words.
+                return Err(plan);
+            }
             let result = match (!plan.lacks_id()).then(|| unlocked(Count::unlocked(&plan, hash))) {
                 None | Some(Err(Stop::HasAccount)) => {
                     self.with_account(&plan, hash, |account, wakeups| {
@@ -173,11 +178,18 @@ impl Engine {
             self.decide_in_account(account, (key, plan), call, wakeups)
         };
         self.on_count((key.hash, plan), unlocked, locked).unwrap_or_else(|plan| {
-            if call.charges() {
-                self.count_table_full(&plan);
-            }
-            Admitted::uncharged(key, &plan, Decision::table_full(plan.params.capacity))
+            Admitted::uncharged(key, &plan, self.refuse_without_room(&plan, call.charges()))
         })
+    }
+
+    /// The answer to a call whose count there is nowhere to keep.
+    pub(super) fn refuse_without_room(&self, plan: &Plan, is_counted: bool) -> Decision {
+        if self.is_shared() && plan.policy.algorithm() == Algorithm::SlidingLog {
+            return Decision::bare(Outcome::Impossible);
+        } else if is_counted {
+            self.count_table_full(plan);
+        }
+        Decision::table_full(plan.params.capacity)
     }
 
     /// Decides on the count alone, as if the key had neither a block nor waiters.
@@ -245,7 +257,7 @@ impl Engine {
             return *found;
         } else if plan.is_bucket() && plan.is_faster_than(&found.plan) {
             return found.converted(plan);
-        } else if plan.is_bucket() && call.charges() && slows_down(found, call.request) {
+        } else if plan.is_bucket() && call.charges() && self.slows_down(found, call.request) {
             // A reservation can be admitted deep in debt. That part takes no longer than it would have.
             let converted = found.converted(plan);
             let state = converted.state.min(found.bucket().empty_as_long(&plan.params));
@@ -255,17 +267,19 @@ impl Engine {
         let protected = needs_protection.then(|| self.protected(&found.plan)).flatten();
         protected.map_or(*found, |protected| found.converted(&protected.limited_as(plan)))
     }
-}
 
-/// Whether `request` converts a bucket to a rate that is no faster. A debt that only the faster rate
-/// allowed is first paid at that rate.
-fn slows_down(found: &Reading, request: Request) -> bool {
-    let granted = grant(&found.bucket(), request);
-    granted.cost > 0
-        && match request {
-            Request::Charge(_) => found.used() <= found.plan.params.capacity,
-            // A waiter converts it when its turn comes.
-            Request::Reserve { patience: Patience::Until(_), .. } => granted.at <= Some(found.now),
-            _ => true,
-        }
+    /// Whether `request` converts a bucket to a rate that is no faster. A debt that only the faster
+    /// rate allowed is first paid at that rate.
+    fn slows_down(&self, found: &Reading, request: Request) -> bool {
+        let granted = grant(&found.bucket(), request);
+        granted.cost > 0
+            && match request {
+                Request::Charge(_) => found.used() <= found.plan.params.capacity,
+                // A ledger's waiter converts it when its turn comes.
+                Request::Reserve { patience: Patience::Until(_), .. } if !self.is_shared() => {
+                    granted.at <= Some(found.now)
+                }
+                _ => true,
+            }
+    }
 }

@@ -20,9 +20,8 @@ use super::{Call, Engine, Key, Plan, Settings, Stats};
 use crate::algorithm::Request;
 use crate::error::Error;
 use crate::policy::Policy;
-use crate::store::memory::Memory;
 use crate::store::table::{Change, Size, Table};
-use crate::store::{NO_TIER, Owner, Pool, PoolSettings};
+use crate::store::{NO_TIER, Owner, PoolSettings};
 use crate::sync::{AtomicU64, Ordering, Segments, unpoisoned};
 
 /// What [`Limit::tier`](crate::Limit::tier) says of a per-key policy. Never the key, which may be
@@ -40,6 +39,18 @@ pub(crate) struct TierSettings<'a> {
     pub evicts: bool,
     pub is_separate: bool,
     pub block_when_limited: u64,
+}
+
+impl TierSettings<'_> {
+    /// For keys that are not listed, and for those that are.
+    fn plans(&self, tier: u32, pool: u32) -> [PlanSettings; 2] {
+        let Self { name, policy, evicts, is_separate, block_when_limited, .. } = *self;
+        let namespace = if is_separate { salt_of_text(name) } else { 0 };
+        [(pool, evicts), (LISTED_POOL, false)].map(|(pool, evicts)| {
+            let owner = Owner { tier, is_separate, evicts };
+            PlanSettings { policy, owner, namespace, pool, block_when_limited }
+        })
+    }
 }
 
 /// What a listed key gets.
@@ -118,7 +129,15 @@ impl Directory {
 
     /// The index of the tier of this name, which is made if there has been none, and its pool.
     fn entry<'r>(&self, records: &'r mut Records, name: &str) -> &'r mut (u32, Option<u32>) {
-        let next = records.tiers.len() as u32;
+        self.entry_or(records, name, records.tiers.len() as u32)
+    }
+
+    fn entry_or<'r>(
+        &self,
+        records: &'r mut Records,
+        name: &str,
+        next: u32,
+    ) -> &'r mut (u32, Option<u32>) {
         records.tiers.entry_ref(name).or_insert_with(|| {
             let tier = || TierPlans { plans: Default::default(), name: name.into() }.into();
             self.tiers.get_or_allocate(next).map(|place| place.get_or_init(tier));
@@ -171,6 +190,7 @@ impl Engine {
     }
 
     /// Whether a tier with a name of this hash is defined.
+    #[cfg(feature = "tracing")]
     pub(crate) fn has_tier(&self, named: u64) -> bool {
         self.directory.as_ref().is_some_and(|it| it.names.number(named).is_some())
     }
@@ -250,7 +270,7 @@ impl Engine {
             names.iter().map(|name| records.tiers.get(*name).map_or(NO_TIER, |it| it.0)).collect();
         // Relaxed: the caller keeps changes away.
         let default = directory.default.load(Ordering::Relaxed) as u32;
-        let mut spare_pools: Vec<_> = (0..self.store.pools().count() as u32).collect();
+        let mut spare_pools: Vec<_> = self.store.pools().map(|(index, _)| index).collect();
         for (stats, &tier) in stats.iter_mut().zip(&tiers) {
             let Some(plan) = directory.tier(tier).map(|it| it.plans[0].cell().load(0)) else {
                 continue;
@@ -286,17 +306,14 @@ impl TierChange<'_> {
         let kept: Vec<_> = tiers.iter().map(kept).collect();
         let mut taken: Vec<_> = records.tiers.values_mut().filter_map(|(_, pool)| *pool).collect();
         for (tier, kept) in tiers.iter().zip(kept) {
-            let is_spare = |(index, pool): &(u32, &Pool)| {
-                *index != LISTED_POOL && pool.settings == tier.pool && !taken.contains(index)
-            };
-            let prepare = || {
+            let mut prepare = || {
                 tier.pool.validate()?;
-                let spare =
-                    || (0..).zip(engine.store.pools()).find(is_spare).map(|(index, _)| index);
-                let new =
-                    || Pool::new(tier.pool, Memory::Heap, engine.store.pools().count() as u64);
-                let pool = kept.or_else(spare).unwrap_or_else(|| engine.store.add_pool(new()));
-                engine.prepare(&tier.policy, pool).map(|()| pool)
+                let (index, pool) = self.place_tier(&mut records, tier, kept, &taken)?;
+                tier.plans(index, pool)
+                    .into_iter()
+                    .take(1 + usize::from(engine.is_shared()))
+                    .try_for_each(|plan| engine.prepare(plan))?;
+                Ok(pool)
             };
             let pool =
                 prepare().map_err(|error: Error| error.of(format!("tier {:?}", tier.name)))?;
@@ -319,6 +336,25 @@ impl TierChange<'_> {
         Ok(())
     }
 
+    /// The tier's index and its pool. In a shared file, both are the same for every process.
+    fn place_tier(
+        &self,
+        records: &mut Records,
+        tier: &TierSettings<'_>,
+        kept: Option<u32>,
+        taken: &[u32],
+    ) -> Result<(u32, u32), Error> {
+        let store = &self.engine.store;
+        #[cfg(feature = "shared")]
+        if let Some(file) = self.engine.shared_file() {
+            let index = file.add_tier(salt_of_text(tier.name))?;
+            self.directory.entry_or(records, tier.name, index);
+            return Ok((index, store.shared_pool(file, index, tier.pool)?));
+        }
+        let pool = kept.unwrap_or_else(|| store.pool_for_tier(tier.pool, taken));
+        Ok((self.directory.entry(records, tier.name).0, pool))
+    }
+
     /// Lets go the waiters that are due, before a change of the tiers themselves.
     pub(crate) fn serve_waiters(&mut self) {
         self.wakeups.push(self.engine.serve_all());
@@ -335,16 +371,10 @@ impl TierChange<'_> {
         let mut records = unpoisoned(directory.records.lock());
         records.tiers.values_mut().for_each(|(_, pool)| *pool = None);
         for (tier, &pool) in tiers.iter().zip(&self.pools) {
-            let TierSettings { name, policy, evicts, is_separate, block_when_limited, .. } = *tier;
-            let entry = directory.entry(&mut records, name);
+            let entry = directory.entry(&mut records, tier.name);
             entry.1 = Some(pool);
-            let namespace = if is_separate { salt_of_text(name) } else { 0 };
-            let settings = |pool, evicts| {
-                let owner = Owner { tier: entry.0, is_separate, evicts };
-                PlanSettings { policy, owner, namespace, pool, block_when_limited }
-            };
             let plans = directory.tier(entry.0).into_iter().flat_map(|tier| &tier.plans);
-            changes.extend(plans.zip([settings(pool, evicts), settings(LISTED_POOL, false)]));
+            changes.extend(plans.zip(tier.plans(entry.0, pool)));
         }
         self.wakeups.push(self.engine.change_plans(&mut self.changer, &changes, Usage::Carry));
         for tier in tiers {
@@ -369,6 +399,9 @@ impl TierChange<'_> {
         self.engine.next_version();
         // Release: pairs with `choose`.
         self.directory.default.store(index.into(), Ordering::Release);
+        if let Some(tier) = self.directory.tier(index) {
+            self.engine.publish_own_policy(&tier.plans[0]);
+        }
     }
 
     /// For a tier that no key is listed in any more. The usage that was charged under it stays.

@@ -13,11 +13,29 @@ use crate::policy::range::CALENDAR_COUNT_BITS;
 /// The Unix time at which that window ended. Relaxed: it is raised before a slot is taken, and the
 /// slot carries it to whoever then misses the key.
 #[derive(Default)]
-pub(crate) struct Floor(AtomicU64);
+pub(crate) struct Floor {
+    own: AtomicU64,
+    #[cfg(feature = "shared")]
+    file: Option<std::sync::Arc<crate::store::file::SharedFile>>,
+}
 
 impl Floor {
+    #[cfg(feature = "shared")]
+    pub(super) fn in_file(file: std::sync::Arc<crate::store::file::SharedFile>) -> Self {
+        Self { file: Some(file), ..Self::default() }
+    }
+
+    #[inline(always)]
+    fn word(&self) -> &AtomicU64 {
+        #[cfg(feature = "shared")]
+        if let Some(file) = &self.file {
+            return file.floor();
+        }
+        &self.own
+    }
+
     pub(super) fn clear(&self) {
-        self.0.store(0, Relaxed);
+        self.word().store(0, Relaxed);
     }
 
     /// Whether a clock that showed this window can have been right.
@@ -41,8 +59,10 @@ impl Floor {
     #[cfg(any(feature = "calendar", feature = "save"))]
     pub(super) fn raise_to(&self, _number: u64, _params: &Params) {
         #[cfg(feature = "calendar")]
-        if let Some(start) = _params.unix_start(_number).filter(|it| *it > self.0.load(Relaxed)) {
-            self.0.fetch_max(start, Relaxed);
+        if let Some(start) =
+            _params.unix_start(_number).filter(|it| *it > self.word().load(Relaxed))
+        {
+            self.word().fetch_max(start, Relaxed);
         }
     }
 
@@ -51,7 +71,7 @@ impl Floor {
     pub(super) fn new_state(&self, _params: &Params, _now: u64) -> u64 {
         #[cfg(feature = "calendar")]
         if _params.algorithm.is_calendar() {
-            let number = _params.number_if_ahead(self.0.load(Relaxed), _now);
+            let number = _params.number_if_ahead(self.word().load(Relaxed), _now);
             return number.map_or(0, |number| number << CALENDAR_COUNT_BITS);
         }
         0

@@ -97,7 +97,9 @@ impl Engine {
     /// A plan for the counts that `owner` has under the shape of `policy`.
     pub(super) fn plan_of_owner(&self, policy: Policy, owner: Owner, pool: u32) -> Plan {
         let namespace = self.namespace_of(owner);
-        self.lasting_plan(PlanSettings { policy, owner, namespace, pool, block_when_limited: 0 })
+        // A call that brings this policy will find the same record, and read this from it.
+        let block_when_limited = crate::clock::nanos(self.settings.block_when_limited);
+        self.lasting_plan(PlanSettings { policy, owner, namespace, pool, block_when_limited })
     }
 
     /// The same plan, if it can have an id that keeps its slots from being evicted.
@@ -149,6 +151,10 @@ impl Engine {
     }
 
     pub(super) fn namespace_of(&self, _owner: Owner) -> u64 {
+        #[cfg(feature = "shared")]
+        if let Some(file) = self.shared_file().filter(|_| _owner.is_separate) {
+            return file.name_of_tier(_owner.tier).unwrap_or(0);
+        }
         #[cfg(feature = "tiers")]
         if let Some(directory) = self.directory.as_ref().filter(|_| _owner.is_separate) {
             return directory.name_of(_owner.tier).map_or(0, super::plan::salt_of_text);

@@ -30,6 +30,8 @@ mod registry;
 mod reset;
 #[cfg(feature = "save")]
 mod saving;
+#[cfg(feature = "shared")]
+mod shared;
 mod stats;
 pub(crate) mod wait_queue;
 mod word;
@@ -41,7 +43,6 @@ use once_cell::race::OnceBox;
 use crate::clock::{Clock, nanos};
 use crate::error::Error;
 use crate::policy::Policy;
-use crate::store::memory::Memory;
 use crate::store::table::{Id, Size, WhenFull};
 use crate::store::{Blocks, NO_TIER, Owner, Pool, PoolSettings, Store, at_least_one};
 use crate::sync::{AtomicU64, Mutex, Ordering, fence};
@@ -59,6 +60,8 @@ pub(crate) use record::{Admitted, ChargeRecord};
 use registry::{PlanSettings, Registry};
 #[cfg(feature = "save")]
 pub(crate) use saving::Merged;
+#[cfg(feature = "shared")]
+pub(crate) use shared::Sharing;
 pub use stats::Stats;
 pub(crate) use wait_queue::new_ticket;
 
@@ -72,6 +75,8 @@ pub(crate) struct Settings {
     pub max_blocks: Option<usize>,
     pub block_when_limited: Duration,
     pub clock: Option<Clock>,
+    #[cfg(feature = "shared")]
+    pub sharing: Option<Sharing>,
 }
 
 impl Settings {
@@ -83,6 +88,8 @@ impl Settings {
             max_blocks: None,
             block_when_limited: Duration::ZERO,
             clock: None,
+            #[cfg(feature = "shared")]
+            sharing: None,
         }
     }
 
@@ -100,8 +107,10 @@ impl Settings {
 
 /// The bit of `Engine::attention` that says that the limiter has blocks.
 const HAS_BLOCKS: u64 = 1;
+/// The bit that says that keys may have accounts which their slots do not show, as in a shared file.
+const HAS_LOCAL_ACCOUNTS: u64 = 2;
 /// The rest counts the accounts that only time will close.
-const ONE_EXPIRING: u64 = 2;
+const ONE_EXPIRING: u64 = 4;
 
 /// In this order, all that a check reads lies well past the engine's reference count.
 #[repr(C)]
@@ -111,6 +120,8 @@ pub(crate) struct Engine {
     settings: Settings,
     registry: Registry,
     floor: Floor,
+    #[cfg(feature = "shared")]
+    shared: Option<Box<shared::Shared>>,
     #[cfg(feature = "save")]
     pub saves: std::sync::Mutex<crate::save::History>,
     /// Allocated for the first waiter or receipt.
@@ -135,40 +146,78 @@ impl Engine {
     fn build(policy: Policy, mut settings: Settings, has_tiers: bool) -> Result<Self, Error> {
         settings.pool.validate()?;
         at_least_one("max_blocks", settings.max_blocks)?;
+        #[cfg(feature = "shared")]
+        let shared = shared::Shared::open(&mut settings, &policy)?.map(Box::new);
         let clock = settings.clock.take().unwrap_or_default();
         let blocks = settings.max_blocks.map_or(settings.pool, |it| PoolSettings::new(Some(it)));
-        let plan = settings.of_plan(policy, 0).plan(clock.now(), &clock);
+        let own = settings.of_plan(policy, 0);
+        let plan = own.plan(clock.now(), &clock);
         let engine = Self {
             changes: Mutex::default(),
             registry: Registry::new(&plan),
             floor: Floor::default(),
+            #[cfg(feature = "shared")]
+            shared: None,
             #[cfg(feature = "save")]
             saves: Default::default(),
             accounts: OnceBox::new(),
-            blocks: Blocks(Pool::new(blocks, Memory::Heap, 0)),
+            blocks: Blocks(Pool::new(blocks, 0)),
             #[cfg(feature = "tiers")]
             directory: None,
             own: LivePlan::default(),
             version: AtomicU64::new(0),
             attention: AtomicU64::new(0),
             clock,
-            store: Store::new(Pool::new(settings.pool, Memory::Heap, 0), has_tiers),
+            store: Store::new(Pool::new(settings.pool, 0), has_tiers),
             settings,
         };
+        #[cfg(feature = "shared")]
+        let engine = engine.moved_to(shared)?;
         engine.store.first.label.set(engine.name(), None, "keys");
         engine.blocks.0.label.set(engine.name(), None, "blocks");
-        engine.prepare(&policy, 0)?;
-        engine.own.set(&engine.registry.add_live(plan));
-        if plan.block_when_limited > 0 {
+        engine.prepare(own)?;
+        engine.own.set(&engine.registry.add_live(own, plan, &engine.clock));
+        engine.publish_own_policy(&engine.own);
+        // Another process can block a key at any time.
+        if plan.block_when_limited > 0 || engine.is_shared() {
             engine.enable_blocks()?;
         }
         Ok(engine)
     }
 
-    /// Allocates all that `policy` needs in a pool, so that changing to it cannot fail.
-    fn prepare(&self, policy: &Policy, pool: u32) -> Result<(), Error> {
-        let pool = policy.algorithm().fits_a_word().then(|| self.store.pool(pool));
+    /// Allocates all that a plan needs, so that changing to it cannot fail.
+    fn prepare(&self, plan: PlanSettings) -> Result<(), Error> {
+        #[cfg(feature = "shared")]
+        self.share_plan(plan)?;
+        let pool = plan.policy.algorithm().fits_a_word().then(|| self.store.pool(plan.pool));
         pool.map_or(Ok(()), |pool| pool.table_or_allocate().map(drop))
+    }
+
+    /// Whether its counts are in a file that other processes use.
+    #[inline(always)]
+    fn is_shared(&self) -> bool {
+        #[cfg(feature = "shared")]
+        return self.shared.is_some();
+        #[cfg(not(feature = "shared"))]
+        false
+    }
+
+    /// Whether the key has an account that its slot does not show.
+    #[inline]
+    fn has_local_account(&self, _hash: u64) -> bool {
+        #[cfg(feature = "shared")]
+        if let Some(shared) = &self.shared {
+            return shared.has_account(_hash);
+        }
+        false
+    }
+
+    /// Notes the policy of keys that have no other, for those who open a shared file without one.
+    fn publish_own_policy(&self, _live: &LivePlan) {
+        #[cfg(feature = "shared")]
+        if let Some(shared) = &self.shared {
+            shared.set_own_policy(_live.cell().head().id());
+        }
     }
 
     pub(crate) fn name(&self) -> &str {

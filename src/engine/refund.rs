@@ -5,7 +5,7 @@ use super::decide::Effect;
 use super::record::Site;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Stop};
-use super::{Call, ChargeRecord, Engine, Key, Plan};
+use super::{Call, ChargeRecord, Choice, Engine, Key, Plan};
 use crate::algorithm::{Request, WordGauge, with_gauge};
 use crate::store::table::Change;
 
@@ -55,11 +55,14 @@ impl Engine {
 
     /// Lowers what the key has used by `cost`, down to nothing.
     pub(crate) fn credit(&self, key: Key, cost: u64) {
-        #[cfg(feature = "tiers")]
-        if let super::Choice::Tiered { named: None, .. } = key.choice
-            && self.peek_n(key, 0).used() == 0
-        {
-            // The key may be blocked for now, or its callers may name its tier.
+        let is_open = match key.choice {
+            Choice::Own => true,
+            Choice::Policy(_) => false,
+            #[cfg(feature = "tiers")]
+            Choice::Tiered { named, .. } => named.is_none(),
+        };
+        if is_open && self.peek_n(key, 0).used() == 0 {
+            // The key may be blocked for now, or its callers may name its plan.
             return self.plans_of_counts(key.hash).iter().for_each(|plan| {
                 let plan = || Plan { version: self.version(), ..*plan };
                 self.lower(key.hash, plan, Lowering::Credit(cost));
@@ -97,6 +100,13 @@ impl Engine {
         } else if !count.plan.params.algorithm.fits_a_word() {
             return Ok(());
         }
+        #[cfg(feature = "shared")]
+        let _lowering = self.shared.as_ref().map(|shared| {
+            use super::shared::Lowered;
+            let is_credit = matches!(lowering, Lowering::Credit(_));
+            let kind = if is_credit { Lowered::CREDIT } else { Lowered::REFUND };
+            shared.lowerings.begin(count.plan.count_of(count.hash), kind)
+        });
         self.update_word(count, (0, None), &mut |found| {
             let (params, state, now) = (&found.plan.params, found.state, found.now);
             let lowered = match lowering {

@@ -87,6 +87,9 @@ pub(super) struct Registry {
     other_shapes: OnceBox<Table>,
     /// Taken only for a policy that has not been seen.
     ids: Mutex<Ids>,
+    /// In a shared file, it has the ids and the records.
+    #[cfg(feature = "shared")]
+    pub shared: Option<super::shared::SharedPlans>,
 }
 
 fn small_table(table: &OnceBox<Table>) -> Option<&Table> {
@@ -101,6 +104,8 @@ impl Registry {
             first_shape: (first.salt, first.is_log()),
             other_shapes: OnceBox::new(),
             ids: Mutex::new(Ids { next: NO_ID + 1, free: VecDeque::new() }),
+            #[cfg(feature = "shared")]
+            shared: None,
         };
         if cfg!(dripgate_loom) {
             // loom does not see a `OnceBox`, so it would take these for data races later.
@@ -113,7 +118,10 @@ impl Registry {
     /// To be believed only while the engine's version stays the same (P1).
     #[inline(always)]
     pub(super) fn record(&self, id: Id) -> Option<&PlanCell> {
-        self.records.get(u32::from(id.checked_sub(NO_ID + 1)?))
+        let record = self.records.get(u32::from(id.checked_sub(NO_ID + 1)?));
+        #[cfg(feature = "shared")]
+        let record = record.or_else(|| self.shared.as_ref()?.record(id));
+        record
     }
 
     /// The record of a policy that has been seen under this owner. It never changes.
@@ -127,16 +135,32 @@ impl Registry {
     /// A plan whose id is never given up, or that has none if they have run out.
     pub(super) fn lasting(&self, settings: PlanSettings, clock: &Clock) -> Plan {
         let PlanSettings { policy, owner, pool, block_when_limited, .. } = settings;
-        let found = || self.find(&policy, owner).map(|record| record.load(0));
-        let plan = found().unwrap_or_else(|| {
+        let found = || {
+            let plan = self.find(&policy, owner)?.load(0);
+            Some(Plan {
+                policy,
+                params: plan.params.limited_by(&policy),
+                pool,
+                block_when_limited,
+                ..plan
+            })
+        };
+        found().unwrap_or_else(|| {
             let mut ids = unpoisoned(self.ids.lock());
             found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock))
-        });
-        Plan { policy, params: plan.params.limited_by(&policy), pool, block_when_limited, ..plan }
+        })
     }
 
     fn add_lasting(&self, ids: &mut Ids, settings: PlanSettings, clock: &Clock) -> Plan {
         let key = index_key(layout_of(&settings.policy, settings.owner));
+        #[cfg(feature = "shared")]
+        if let Some(shared) = &self.shared {
+            let plan = shared.plan_or_refusal(settings, false, clock);
+            if let Some(index) = small_table(&self.index).filter(|_| plan.id != NO_ID) {
+                index.put_number(key, plan.id.into());
+            }
+            return plan;
+        }
         let has_room = |index: &&Table| ids.next < LASTING_IDS_END && index.get(key).is_none();
         let Some(index) = small_table(&self.index).filter(has_room) else {
             return self.register(settings.plan(clock.now().saturating_sub(YEAR), clock));
@@ -148,7 +172,12 @@ impl Registry {
     }
 
     /// Gives a live plan an id, which it must [give back](Self::free).
-    pub(super) fn add_live(&self, plan: Plan) -> Plan {
+    /// In a shared file it gets a lasting one, and its words are converted by their next calls.
+    pub(super) fn add_live(&self, _settings: PlanSettings, plan: Plan, _clock: &Clock) -> Plan {
+        #[cfg(feature = "shared")]
+        if let Some(shared) = &self.shared {
+            return shared.plan_or_refusal(_settings, true, _clock);
+        }
         let mut ids = unpoisoned(self.ids.lock());
         let id = if !plan.params.algorithm.fits_a_word() {
             NO_ID
@@ -183,7 +212,13 @@ impl Registry {
     /// The salt of every shape that can have counts, and whether they are logs.
     pub(super) fn shapes(&self) -> impl Iterator<Item = (u64, bool)> {
         let others = self.other_shapes.get().into_iter().flat_map(Table::entries);
-        others.map(|(salt, Entry { word, .. })| (salt, word == 1)).chain([self.first_shape])
+        let shapes =
+            others.map(|(salt, Entry { word, .. })| (salt, word == 1)).chain([self.first_shape]);
+        #[cfg(feature = "shared")]
+        let shapes = shapes
+            .filter(|_| self.shared.is_none())
+            .chain(self.shared.iter().flat_map(|it| it.shapes()).map(|salt| (salt, false)));
+        shapes
     }
 
     pub(super) fn bytes(&self) -> usize {

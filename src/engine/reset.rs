@@ -18,6 +18,10 @@ impl Engine {
 
     /// It lets no waiter go.
     pub(super) fn forget_count(&self, hash: u64, salt: u64, is_log: bool) {
+        #[cfg(feature = "shared")]
+        if let Some(shared) = &self.shared {
+            return self.forget_shared_count(shared, hash, salt);
+        }
         let key = (hash ^ salt) & KEY_MASK;
         // The account may close between the two.
         while !self.remove_unless_flagged(key, is_log) && !self.clear_account(hash, salt) {}
@@ -71,7 +75,6 @@ impl Engine {
     }
 
     /// A lasting plan for each count that the key has.
-    #[cfg(feature = "tiers")]
     pub(super) fn plans_of_counts(&self, hash: u64) -> Vec<Plan> {
         let plan_of = |(salt, is_log): (u64, bool)| {
             let key = (hash ^ salt) & KEY_MASK;
@@ -84,7 +87,7 @@ impl Engine {
                     .map(|it| (it.period, it.owner, it.pool));
                 return self.plan_of_log(log?);
             }
-            let Plan { policy, owner, pool, .. } = loop {
+            let held = loop {
                 let (version, entry) =
                     (self.version(), self.store.tables().find_map(|it| it.get(key))?);
                 let plan = match self.registry.record(entry.id) {
@@ -95,7 +98,12 @@ impl Engine {
                     break plan;
                 }
             };
-            Some(self.plan_of_owner(policy, owner, pool))
+            // In a shared file every id lasts.
+            Some(if self.is_shared() {
+                held
+            } else {
+                self.plan_of_owner(held.policy, held.owner, held.pool)
+            })
         };
         self.registry.shapes().filter_map(plan_of).collect()
     }

@@ -185,7 +185,7 @@ impl Engine {
         (cost, at): (u64, Option<u64>),
         decide: &mut dyn FnMut(&Reading) -> Change,
     ) -> Result<(), Stop> {
-        let flag = if count.account.is_some() { HAS_ACCOUNT } else { 0 };
+        let flag = if count.account.is_some() && !self.is_shared() { HAS_ACCOUNT } else { 0 };
         self.update_with_flag(count, (cost, at), flag, decide)
     }
 
@@ -215,10 +215,11 @@ impl Engine {
     fn reading_of(
         &self,
         entry: Option<Entry>,
-        Count { plan, account, .. }: Count<'_>,
+        Count { plan, account, hash }: Count<'_>,
         at: Option<u64>,
     ) -> Result<Reading, Stop> {
         let held = match entry {
+            _ if account.is_none() && self.has_local_account(hash) => return Err(Stop::HasAccount),
             Some(entry) if entry.word >= HAS_ACCOUNT && account.is_none() => {
                 return Err(Stop::HasAccount);
             }

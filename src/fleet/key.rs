@@ -41,6 +41,7 @@ pub trait StableKey {
 macro_rules! as_bytes {
     ($($key:ty),*) => {$(
         impl StableKey for $key {
+            #[inline]
             fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
                 write(self.as_ref());
             }
@@ -76,8 +77,23 @@ macro_rules! as_text {
         }
     )*};
 }
-as_text!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
 as_text!(IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, AddressKey);
+
+macro_rules! as_digits {
+    ($($key:ty),*) => {$(
+        impl StableKey for $key {
+            #[inline]
+            fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+                // The same text. A check in a shared file is short enough to notice `Display`.
+                #[cfg(feature = "shared")]
+                write(itoa::Buffer::new().format(*self).as_bytes());
+                #[cfg(not(feature = "shared"))]
+                write_text(self, write);
+            }
+        }
+    )*};
+}
+as_digits!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
 
 macro_rules! as_pointee {
     ($($pointer:ty $(: $bound:ident)?),*) => {$(

@@ -16,6 +16,8 @@ pub struct Builder<L> {
     pub(super) settings: Settings,
     #[cfg(feature = "save")]
     pub(super) saving: Option<super::portable::Saving>,
+    #[cfg(feature = "shared")]
+    pub(super) key_bytes: Option<Result<super::stable_hash::Erased, crate::Error>>,
     builds: PhantomData<fn() -> L>,
 }
 
@@ -26,6 +28,8 @@ impl<L> Builder<L> {
             settings: Settings::new(size),
             #[cfg(feature = "save")]
             saving: None,
+            #[cfg(feature = "shared")]
+            key_bytes: None,
             builds: PhantomData,
         }
     }

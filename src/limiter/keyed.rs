@@ -53,8 +53,11 @@ const STRIDE: usize = 64;
 pub struct Limiter<K: ?Sized> {
     pub(crate) engine: Arc<Engine>,
     pub(crate) hasher: KeyHasher,
+    /// In its place, if the counts are in a shared file.
+    #[cfg(feature = "shared")]
+    pub(super) stable: Option<super::stable_hash::StableHash<K>>,
     /// Covariant, which is what lets a `'static` part of a key stand for a shorter borrow.
-    keys: PhantomData<fn() -> Box<K>>,
+    pub(super) keys: PhantomData<fn() -> Box<K>>,
 }
 
 impl<K: ?Sized> Limiter<K> {
@@ -73,10 +76,15 @@ impl<K: ?Sized> Limiter<K> {
         Builder::new(policy, Size::new(None))
     }
 
-    /// The engine, and a key of any type.
-    #[inline(always)]
-    pub(crate) fn locate(&self, key: impl Hash, purpose: Purpose) -> (&Arc<Engine>, Key) {
-        (&self.engine, Key::own(self.hasher.hash(key, purpose)))
+    /// The engine, and the key for what stands in for a `K`.
+    #[cfg(feature = "tower")]
+    #[inline]
+    pub(crate) fn locate_other(&self, other: impl Hash) -> (&Arc<Engine>, Key) {
+        #[cfg(feature = "shared")]
+        if let Some(stable) = &self.stable {
+            return (&self.engine, Key::own(stable.of_other(other)));
+        }
+        (&self.engine, Key::own(self.hasher.hash(other, Purpose::Store)))
     }
 
     management!();
@@ -84,6 +92,20 @@ impl<K: ?Sized> Limiter<K> {
 
 impl<K: Hash + ?Sized> Limiter<K> {
     operations!('_, key: &K);
+
+    #[inline(always)]
+    pub(super) fn hash(&self, key: &K, purpose: Purpose) -> u64 {
+        #[cfg(feature = "shared")]
+        if let Some(stable) = &self.stable {
+            return stable.of_key(key);
+        }
+        self.hasher.hash(key, purpose)
+    }
+
+    #[inline(always)]
+    pub(crate) fn locate(&self, key: &K, purpose: Purpose) -> (&Arc<Engine>, Key) {
+        (&self.engine, Key::own(self.hash(key, purpose)))
+    }
 
     /// Decides many `(key, cost)` calls as [`check_n`](Self::check_n) would in that order, and
     /// hands each decision to `decided` with its position. It allocates nothing.
@@ -115,7 +137,7 @@ impl<K: Hash + ?Sized> Limiter<K> {
         loop {
             let (prefetch, mut count) = (self.engine.prefetcher(), 0);
             for (call, (key, cost)) in hashed.iter_mut().zip(&mut calls) {
-                *call = (self.hasher.hash(key, Purpose::Store), cost);
+                *call = (self.hash(key, Purpose::Store), cost);
                 prefetch(call.0);
                 count += 1;
             }
@@ -153,13 +175,20 @@ impl<K: ?Sized> Builder<Limiter<K>> {
 
     /// Allocates the table. Fails if a size is zero or the memory is not there.
     pub fn build(self) -> Result<Limiter<K>, Error> {
+        #[cfg(feature = "shared")]
+        let erased = super::shared::unless_saveable(self.key_bytes, &self.saving)?;
         let hasher = KeyHasher {
             #[cfg(feature = "save")]
             portable: self.saving.map(Saving::build).transpose()?,
             plain: key_hasher(),
         };
+        let engine = Arc::new(Engine::new(self.policy, self.settings)?);
         Ok(Limiter {
-            engine: Arc::new(Engine::new(self.policy, self.settings)?),
+            #[cfg(feature = "shared")]
+            #[allow(unsafe_code)]
+            // SAFETY: `shared` made it for this builder's `K`.
+            stable: unsafe { super::stable_hash::StableHash::new(erased, &engine) },
+            engine,
             hasher,
             keys: PhantomData,
         })
@@ -188,7 +217,13 @@ impl<K: Hash + ?Sized> Builder<Limiter<K>> {
 
 impl<K: ?Sized> Clone for Limiter<K> {
     fn clone(&self) -> Self {
-        Self { engine: self.engine.clone(), hasher: self.hasher.clone(), keys: PhantomData }
+        Self {
+            engine: self.engine.clone(),
+            hasher: self.hasher.clone(),
+            #[cfg(feature = "shared")]
+            stable: self.stable.clone(),
+            keys: PhantomData,
+        }
     }
 }
 

@@ -14,6 +14,10 @@ mod operations;
 pub(crate) mod portable;
 mod receipt;
 mod route;
+#[cfg(feature = "shared")]
+mod shared;
+#[cfg(feature = "shared")]
+mod stable_hash;
 #[cfg(feature = "tiers")]
 pub(crate) mod tiers;
 mod under;

@@ -70,8 +70,8 @@ macro_rules! operations {
         /// Gives back `cost` of what is [used](crate::Decision::used), down to nothing. It needs no
         /// receipt, and nothing is saved up: for a bonus, raise the limit.
         ///
-        /// It lowers the count of the policy in force. If a key of a `TieredLimiter` has used nothing
-        /// under that, as while it is `blocked`, it lowers the key's other counts.
+        /// It lowers the count of the policy in force. If the key has used nothing under that, and the
+        /// call names no policy or tier, it lowers the key's other counts.
         pub fn credit(&self, $($key: $key_type,)? cost: u64) {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
             engine.credit(key, cost);
@@ -219,6 +219,14 @@ macro_rules! management {
         /// [`check_at`](Self::check_at).
         pub fn now(&self) -> ::std::time::Duration {
             ::std::time::Duration::from_nanos(self.engine.clock().now())
+        }
+
+        /// Waits until all that has been counted in a [shared file](crate::Builder::shared) is on
+        /// the disk, so that it outlasts a power cut. A crash of the process loses nothing even
+        /// without this. Without a file it does nothing.
+        #[cfg(feature = "shared")]
+        pub fn flush(&self) -> Result<(), $crate::Error> {
+            self.engine.flush()
         }
 
         /// How full the limiter is. This reads every slot, so call it now and then, not per

@@ -84,7 +84,7 @@ impl PortableHash {
 }
 
 #[inline(always)]
-fn hash_with(secrets: RapidSecrets, key: impl Hash) -> u64 {
+pub(super) fn hash_with(secrets: RapidSecrets, key: impl Hash) -> u64 {
     let mut chain = Chain(secrets);
     key.hash(&mut chain);
     chain.finish()

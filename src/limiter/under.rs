@@ -21,7 +21,7 @@ impl<'a, K: Hash + ?Sized> Under<'a, Limiter<K>> {
 
     #[inline(always)]
     fn locate(&self, key: &K, purpose: Purpose) -> (&'a Arc<Engine>, Key) {
-        let hash = self.limiter.hasher.hash(key, purpose);
+        let hash = self.limiter.hash(key, purpose);
         (&self.limiter.engine, Key::new(hash, Choice::Policy(self.limit)))
     }
 }

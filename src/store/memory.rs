@@ -10,7 +10,7 @@ use crate::sync::AtomicU64;
 ///
 /// Every pattern of bits is a value of the type, which needs no drop and is aligned to at most
 /// [`ALIGNMENT`]. Its default is all zeros.
-pub(crate) unsafe trait Atomics: Default + Sync {}
+pub(crate) unsafe trait Atomics: Sync {}
 
 // SAFETY: it is one atomic integer.
 unsafe impl Atomics for AtomicU64 {}
@@ -24,13 +24,35 @@ pub(crate) const ALIGNMENT: usize = 128;
 pub(crate) enum Memory {
     #[default]
     Heap,
+    /// A shared file, and the table's index there.
+    #[cfg(feature = "shared")]
+    File { file: std::sync::Arc<super::file::SharedFile>, table: usize },
 }
 
 impl Memory {
     /// The table's array of this `number`, which starts as zeros. `None` if there is no memory.
-    pub(super) fn array<T: Atomics>(&self, _number: usize, len: usize) -> Option<Array<T>> {
+    pub(super) fn array<T: Atomics + Default>(
+        &self,
+        _number: usize,
+        len: usize,
+    ) -> Option<Array<T>> {
         match self {
             Self::Heap => Array::zeroed(len),
+            #[cfg(feature = "shared")]
+            Self::File { file, table } => file.array((*table, _number), len),
+        }
+    }
+
+    /// Touching a file's pages would only have them written to the disk.
+    pub(super) fn is_heap(&self) -> bool {
+        matches!(self, Self::Heap)
+    }
+
+    /// Called once for each level that the table starts to grow into.
+    pub(super) fn note_growth(&self) {
+        #[cfg(feature = "shared")]
+        if let Self::File { file, .. } = self {
+            file.flush_growth();
         }
     }
 }
@@ -54,6 +76,8 @@ mod array {
 
     enum Owner {
         Heap(NonNull<u8>, Layout),
+        #[cfg(feature = "shared")]
+        File(memmap2::MmapRaw),
     }
 
     // SAFETY: it owns its memory as a `Box` does, and lends only shared references to atomics.
@@ -77,6 +101,20 @@ mod array {
             Some(array)
         }
 
+        /// As many items as `map` holds. `None` if it is not aligned for them.
+        #[cfg(feature = "shared")]
+        pub(in crate::store) fn mapped(map: memmap2::MmapRaw) -> Option<Self> {
+            let first = NonNull::new(map.as_mut_ptr().cast::<T>()).filter(|it| it.is_aligned())?;
+            let items = NonNull::slice_from_raw_parts(first, map.len() / size_of::<T>());
+            Some(Self { items, _owner: Owner::File(map) })
+        }
+
+        /// Waits until a mapped array is on the disk.
+        #[cfg(feature = "shared")]
+        pub(in crate::store) fn flush(&self) -> std::io::Result<()> {
+            if let Owner::File(map) = &self._owner { map.flush() } else { Ok(()) }
+        }
+
         /// An item from each page, the last included.
         pub(crate) fn pages(&self) -> impl Iterator<Item = &T> {
             self.iter().step_by(PAGE / size_of::<T>()).chain(self.last())
@@ -98,6 +136,8 @@ mod array {
             match *self {
                 // SAFETY: `zeroed` allocated it with this layout.
                 Self::Heap(start, layout) => unsafe { alloc::dealloc(start.as_ptr(), layout) },
+                #[cfg(feature = "shared")]
+                Self::File(_) => {}
             }
         }
     }
@@ -108,7 +148,7 @@ mod array {
 mod array {
     pub(crate) struct Array<T>(Box<[T]>);
 
-    impl<T: super::Atomics> Array<T> {
+    impl<T: super::Atomics + Default> Array<T> {
         pub(super) fn zeroed(len: usize) -> Option<Self> {
             Some(Self((0..len).map(|_| T::default()).collect()))
         }

@@ -1,9 +1,13 @@
 //! Where counts are kept: words in lock-free tables, and sliding logs in locked shards.
 
 mod blocks;
+#[cfg(feature = "shared")]
+pub(crate) mod file;
 pub(crate) mod log;
 #[allow(unsafe_code)]
 pub(crate) mod memory;
+#[cfg(feature = "shared")]
+mod shared;
 pub(crate) mod table;
 
 use once_cell::race::OnceBox;
@@ -59,13 +63,13 @@ pub(crate) struct Pool {
     table: OnceBox<Table>,
     pub settings: PoolSettings,
     pub label: TableLabel,
-    memory: Memory,
+    /// Orders the pools of one limiter, and is its index in a shared file.
     rank: u64,
 }
 
 impl Pool {
-    pub(crate) fn new(settings: PoolSettings, memory: Memory, rank: u64) -> Self {
-        Self { table: OnceBox::new(), settings, label: TableLabel::default(), memory, rank }
+    pub(crate) fn new(settings: PoolSettings, rank: u64) -> Self {
+        Self { table: OnceBox::new(), settings, label: TableLabel::default(), rank }
     }
 
     #[inline(always)]
@@ -75,7 +79,7 @@ impl Pool {
 
     #[inline]
     pub(crate) fn table_or_allocate(&self) -> Result<&Table, Error> {
-        let allocate = || Table::in_memory(self.settings.size, self.memory.clone(), self.rank);
+        let allocate = || Table::in_memory(self.settings.size, Memory::Heap, self.rank);
         self.table.get_or_try_init(|| allocate().map(|it| Box::new(it.labelled(&self.label))))
     }
 }
@@ -86,13 +90,22 @@ pub(crate) struct Store {
     others: Option<Box<Segments<OnceBox<Pool>>>>,
     /// Allocated by the first call under a sliding log.
     logs: OnceBox<LogStore>,
+    #[cfg(feature = "shared")]
+    attachment: Option<shared::Attachment>,
 }
 
 impl Store {
     pub(crate) fn new(first: Pool, has_tiers: bool) -> Self {
-        Self { first, others: has_tiers.then(Box::default), logs: OnceBox::new() }
+        Self {
+            first,
+            others: has_tiers.then(Box::default),
+            logs: OnceBox::new(),
+            #[cfg(feature = "shared")]
+            attachment: None,
+        }
     }
 
+    /// Whether a key can be in another pool than its plan's.
     #[inline(always)]
     pub(crate) fn has_tiers(&self) -> bool {
         self.others.is_some()
@@ -104,21 +117,37 @@ impl Store {
         other().unwrap_or(&self.first)
     }
 
-    pub(crate) fn pools(&self) -> impl Iterator<Item = &Pool> {
-        let others = self.others.iter().flat_map(|all| all.iter()).map_while(OnceBox::get);
-        std::iter::once(&self.first).chain(others)
+    /// Each with its index.
+    pub(crate) fn pools(&self) -> impl Iterator<Item = (u32, &Pool)> {
+        #[cfg(feature = "shared")]
+        self.attach_new_tables();
+        let others = (1..).zip(self.others.iter().flat_map(|all| all.iter()));
+        let others = others.filter_map(|(index, pool)| Some((index, pool.get()?)));
+        std::iter::once((0, &self.first)).chain(others)
     }
 
-    /// Returns its index. One thread at a time may call this.
+    /// The index of a pool for a tier: a spare one of its size if there is any. One thread at a time
+    /// may call this.
     #[cfg(feature = "tiers")]
-    pub(crate) fn add_pool(&self, pool: Pool) -> u32 {
-        let index = self.pools().count() as u32;
-        let place = self.others.as_ref().and_then(|all| all.get_or_allocate(index - 1));
-        place.and_then(|place| place.set(pool.into()).ok()).map_or(0, |()| index)
+    pub(crate) fn pool_for_tier(&self, settings: PoolSettings, taken: &[u32]) -> u32 {
+        let is_spare =
+            |(index, pool): &(u32, &Pool)| pool.settings == settings && !taken.contains(index);
+        self.pools().skip(1).find(is_spare).map(|(index, _)| index).unwrap_or_else(|| {
+            let index = self.pools().count() as u32;
+            self.put_pool(index, Pool::new(settings, index.into()));
+            index
+        })
+    }
+
+    #[cfg(any(feature = "tiers", feature = "shared"))]
+    fn put_pool(&self, index: u32, pool: Pool) {
+        if let Some(place) = self.others.as_ref().and_then(|all| all.get_or_allocate(index - 1)) {
+            place.get_or_init(|| pool.into());
+        }
     }
 
     pub(crate) fn tables(&self) -> impl Iterator<Item = &Table> {
-        self.pools().filter_map(Pool::table)
+        self.pools().filter_map(|(_, pool)| pool.table())
     }
 
     #[inline(always)]

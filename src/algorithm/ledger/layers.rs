@@ -31,6 +31,11 @@ impl Layers {
         self.open.len()
     }
 
+    #[cfg(feature = "shared")]
+    pub(crate) fn last_serial(&self) -> Serial {
+        self.last_serial
+    }
+
     /// Adds debt that no receipt stands for.
     pub(crate) fn add(&mut self, units: i128) {
         self.loose += units;

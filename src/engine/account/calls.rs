@@ -25,6 +25,12 @@ impl Engine {
     ) -> Result<Decided, Stop> {
         let decided = self.decide_stored(account.count(plan), call)?;
         let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
+        #[cfg(feature = "shared")]
+        if self.is_shared() {
+            self.follow_shared_word(account, &found, false);
+            self.follow_shared_word(account, &before, true);
+            return Ok(decided);
+        }
         account.is_flagged = true;
         if plan.is_bucket() {
             let word = self.observe(account, found, wakeups);
@@ -81,7 +87,17 @@ impl Engine {
                 }
             });
         }
+        #[cfg(feature = "shared")]
+        if let Request::Reserve { cost: cost @ 1.., patience } = call.request
+            && call.effect == Effect::Receipt
+            && plan.is_bucket()
+            && self.is_shared()
+        {
+            return self.reserve_shared(account, (key, plan), (cost, patience));
+        }
         let refusal = match account.has_waiters() {
+            // The word holds the head's turn, and the next takes its own as soon as that has gone.
+            true if plan.is_bucket() && self.is_shared() => None,
             true if plan.is_bucket() => self.spare_bucket_waiters(account, plan, call, wakeups)?,
             true => self.spare_window_waiters(account, (key, plan), &mut call, wakeups),
             false => None,
@@ -151,6 +167,11 @@ impl Engine {
         lowering: Lowering<'_>,
         wakeups: &mut Wakeups,
     ) {
+        #[cfg(feature = "shared")]
+        if self.is_shared() {
+            self.lower_shared(account, lowering);
+            return self.serve_anew(account, wakeups);
+        }
         if !account.plan.is_bucket() {
             self.lower_window(account, lowering);
             return self.serve_anew(account, wakeups);
@@ -177,7 +198,7 @@ impl Engine {
         });
     }
 
-    fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
+    pub(super) fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
         let total = |account: &Account| {
             let peek = Call::with(Effect::Peek, Request::check(0));
             self.on_own_count(account, |count| self.decide_stored(count, peek))

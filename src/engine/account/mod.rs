@@ -6,6 +6,8 @@ mod calls;
 mod opener;
 mod queue;
 mod shards;
+#[cfg(feature = "shared")]
+mod shared;
 mod waiter;
 mod window;
 
@@ -24,6 +26,10 @@ use queue::Queue;
 pub(super) use shards::Accounts;
 pub(crate) use waiter::WaitStatus;
 
+/// Nothing wakes a waiter when another process lifts a limit, the wall clock is set or the machine
+/// wakes. Where those matter, the head looks each second.
+const LONGEST_BLIND_SLEEP: u64 = 1_000_000_000;
+
 pub(super) struct Account {
     hash: u64,
     /// The plan that the count is in, under the limit of the last call or of the first waiter.
@@ -41,6 +47,8 @@ pub(super) struct Account {
     kept_until: u64,
     /// The time under which its shard lists it as expiring, or zero.
     listed_until: u64,
+    #[cfg(feature = "shared")]
+    shared: Option<Box<shared::SharedAccount>>,
 }
 
 impl Account {
@@ -57,6 +65,8 @@ impl Account {
             opener: Opener::default(),
             kept_until,
             listed_until,
+            #[cfg(feature = "shared")]
+            shared: None,
         }
     }
 
@@ -83,7 +93,6 @@ impl Account {
         }
     }
 
-    #[cfg(any(feature = "save", feature = "tiers"))]
     pub(super) fn plan(&self) -> &Plan {
         &self.plan
     }
@@ -153,7 +162,8 @@ impl Engine {
         let is_kept = account.kept_until > 0 && account.kept_until > self.clock.now();
         let is_needed = account.has_callers() || is_kept;
         // Any word that was stored under the lock has the flag, so one that closes always clears it.
-        if !(is_needed && account.is_flagged || account.plan.params.algorithm.stores_nothing()) {
+        let has_flag = !account.plan.params.algorithm.stores_nothing() && !self.is_shared();
+        if has_flag && !(is_needed && account.is_flagged) {
             let flagged = self.on_own_count(account, |count| match count.plan.is_log() {
                 true => self.flag_log(count, is_needed),
                 false => self.flag_word(count, is_needed),
@@ -177,14 +187,23 @@ impl Engine {
                 edit(account, bucket, wakeups);
             }
         };
-        if account.plan.is_bucket() {
+        if account.plan.is_bucket() && !self.is_shared() {
             while !self.serve_bucket(account, wakeups, &mut edit_once) {}
         }
         edit_once(account, None, wakeups);
+        #[cfg(feature = "shared")]
+        if account.plan.is_bucket() && self.is_shared() {
+            self.serve_shared_bucket(account, wakeups);
+        }
         if !account.plan.is_bucket() {
             self.serve_window(account, wakeups);
         }
         if let Some(queue) = &mut account.queue {
+            if self.is_shared()
+                || account.plan.params.algorithm.is_calendar() && self.clock.is_real()
+            {
+                queue.head_alarm = queue.head_alarm.min(self.clock.now() + LONGEST_BLIND_SLEEP);
+            }
             queue.alert_head(wakeups);
         }
     }
@@ -205,6 +224,8 @@ impl Engine {
     fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
         self.serve_after(account, wakeups, |account, bucket, wakeups| match bucket {
             Some(bucket) => self.foresee_bucket_turns(account, bucket.now(), wakeups),
+            // In a shared file, only the head of a bucket's queue has a turn.
+            None if account.plan.is_bucket() => {}
             None => self.foresee_window_turns(account, wakeups),
         });
     }
@@ -256,7 +277,7 @@ impl Engine {
     }
 
     fn follow_change(&self, account: &mut Account, usage: Usage) {
-        if !account.plan.params.algorithm.fits_a_word() {
+        if !account.plan.params.algorithm.fits_a_word() || self.is_shared() {
             return;
         }
         let mut converted = None;

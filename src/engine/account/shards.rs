@@ -65,7 +65,11 @@ impl Engine {
         self.is_current(plan.version).then_some(()).ok_or(Stop::Outdated)?;
         let is_it = |it: &Account| (it.hash, it.plan.salt) == (hash, plan.salt);
         let entry = open.accounts.entry(spread(hash), is_it, |it| spread(it.hash));
-        entry.or_insert_with(|| Account::new(hash, *plan));
+        entry.or_insert_with(|| {
+            #[cfg(feature = "shared")]
+            self.count_account(hash, 1);
+            Account::new(hash, *plan)
+        });
         self.visit((shard, &mut open), (hash, plan.salt), &mut wakeups, work)
             .unwrap_or(Err(Stop::Outdated))
     }
@@ -112,6 +116,8 @@ impl Engine {
         let listed = std::mem::replace(&mut account.listed_until, expires);
         if !is_needed {
             entry.remove();
+            #[cfg(feature = "shared")]
+            self.count_account(hash, -1);
             let enough = 2 * open.accounts.len().max(FEWEST_ACCOUNTS);
             if open.accounts.capacity() > 4 * enough {
                 open.accounts.shrink_to(enough, |account| spread(account.hash));

@@ -22,11 +22,17 @@ pub(crate) enum WaitStatus {
     Later(u64),
 }
 
-type Joined = Result<Result<Admitted, Decision>, Stop>;
+pub(super) type Joined = Result<Result<Admitted, Decision>, Stop>;
 
 impl Account {
     /// The decision has no figures.
-    fn enqueue(&mut self, ticket: Ticket, waiter: Waiter, plan: &Plan, turn: u64) -> Admitted {
+    pub(super) fn enqueue(
+        &mut self,
+        ticket: Ticket,
+        waiter: Waiter,
+        plan: &Plan,
+        turn: u64,
+    ) -> Admitted {
         let mut waiter = waiter;
         waiter.turn = turn;
         self.queue.get_or_insert_default().join(ticket, waiter);
@@ -55,15 +61,16 @@ impl Engine {
                 self.serve(account, wakeups);
             }
             match plan.is_bucket() {
+                #[cfg(feature = "shared")]
+                true if self.is_shared() => {
+                    self.join_shared_bucket(account, plan, (ticket, waiter))
+                }
                 true => self.join_bucket(account, plan, (ticket, waiter), wakeups),
                 false => self.join_window(account, plan, (ticket, waiter), wakeups),
             }
         };
         let joined = self.on_count((key.hash, || self.plan(key)), |_| Err(Stop::HasAccount), join);
-        let joined = joined.unwrap_or_else(|plan| {
-            self.count_table_full(&plan);
-            Err(Decision::table_full(plan.params.capacity))
-        });
+        let joined = joined.unwrap_or_else(|plan| Err(self.refuse_without_room(&plan, true)));
         let mut admitted = joined.map_err(|refusal| self.refuse_waiter(key, refusal))?;
         if admitted.record.is_waiting() {
             admitted.decision = self.with_standing(key, admitted.decision);
@@ -236,6 +243,8 @@ impl Engine {
             if let Some(turn) = turn.filter(|turn| now >= deadline || is_new && *turn > deadline) {
                 let refusal = Decision::limited_for(turn.max(queue.head_due).saturating_sub(now));
                 queue.end(ticket, Ended::Refused(refusal), wakeups);
+                #[cfg(feature = "shared")]
+                self.close_turn(account, ticket, u64::MAX);
                 self.serve(account, wakeups);
             } else if let Some(alarm) = queue.sleep(ticket, now, waker, wakeups) {
                 return Some(Ok(alarm));
@@ -254,6 +263,8 @@ impl Engine {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
             self.serve_after(account, wakeups, |account, _, wakeups| {
                 admitted = account.queue.as_mut().and_then(|queue| queue.leave(ticket, wakeups));
+                #[cfg(feature = "shared")]
+                self.close_turn(account, ticket, u64::MAX);
             });
         });
         admitted.map(|admitted| admitted.record)

@@ -13,9 +13,6 @@ use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
 use crate::policy::Algorithm;
 
-/// No timer notices that the wall clock is set or the machine wakes, so the head looks each second.
-const LONGEST_CALENDAR_SLEEP: u64 = 1_000_000_000;
-
 fn ready_at(decision: &Decision, now: u64) -> Result<Option<u64>, Decision> {
     match decision.outcome() {
         Outcome::Allowed => Ok(Some(now)),
@@ -66,7 +63,7 @@ impl Engine {
         {
             // Read first: a later reading would count the time in between twice.
             let (now, plan) = (self.clock.now(), self.plan(head.key));
-            let is_here = plan.salt == account.plan.salt;
+            let is_here = plan.salt == account.plan.salt && !(plan.lacks_id() && self.is_shared());
             let admitted = is_here.then(|| self.admit_waiter(account, &plan, &head, wakeups));
             let Some(queue) = &mut account.queue else { return };
             let ended = match admitted {
@@ -76,12 +73,7 @@ impl Engine {
                 Some(Ok(Ok(admitted))) => Ended::Admitted(admitted),
                 Some(Ok(Err(refusal))) => match ready_at(&refusal, now) {
                     Err(refusal) => Ended::Refused(refusal),
-                    Ok(due) if queue.hold_head(due, now, wakeups) => {
-                        if plan.params.algorithm.is_calendar() && self.clock.is_real() {
-                            queue.head_alarm = queue.head_alarm.min(now + LONGEST_CALENDAR_SLEEP);
-                        }
-                        return;
-                    }
+                    Ok(due) if queue.hold_head(due, now, wakeups) => return,
                     Ok(_) => continue,
                 },
             };

@@ -175,7 +175,7 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
     }
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        let (engine, key) = self.locate(request_key, Purpose::Store);
+        let (engine, key) = locate_untiered(self, &request_key);
         PreparedLimit::Local(Limit::new(engine, query.apply_to(key)))
     }
 
@@ -186,11 +186,7 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
         query: &LimitQuery<'_>,
         then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
-        // Apart, a real key's hash is inlined.
-        let (engine, key) = match request_key {
-            RequestKey::Key(key) => self.locate(*key, Purpose::Store),
-            RequestKey::Fallback(_) => self.locate(request_key, Purpose::Store),
-        };
+        let (engine, key) = locate_untiered(self, request_key);
         then(LocalKey { engine, key: query.apply_to(key) })
     }
 
@@ -280,6 +276,17 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
     }
 }
 
+#[inline(always)]
+fn locate_untiered<'a, K: Hash + ?Sized>(
+    limiter: &'a Limiter<K>,
+    request_key: &RequestKey<'_, K>,
+) -> (&'a Arc<Engine>, Key) {
+    match request_key {
+        RequestKey::Key(key) => limiter.locate(key, Purpose::Store),
+        RequestKey::Fallback(_) => limiter.locate_other(request_key),
+    }
+}
+
 /// A key's own policy wins over the query's, so that a blocked key stays blocked.
 #[inline]
 fn locate_under<'a, K: ToOwned + Hash + ?Sized>(
@@ -299,7 +306,7 @@ pub(crate) fn locate<'a, K: ToOwned + Hash + ?Sized>(
     tier: Option<&str>,
 ) -> (&'a Arc<Engine>, Key) {
     match request_key {
-        RequestKey::Key(key) => limiter.locate_in(tier, key, true, Purpose::Store),
-        RequestKey::Fallback(_) => limiter.locate_in(tier, request_key, false, Purpose::Store),
+        RequestKey::Key(key) => limiter.locate_in(tier, key, Purpose::Store),
+        RequestKey::Fallback(_) => limiter.locate_other(tier, request_key),
     }
 }

@@ -13,6 +13,8 @@ use crate::error::Error;
 use crate::limiter::hasher::KeyHasher;
 #[cfg(feature = "save")]
 use crate::limiter::portable::Saving;
+#[cfg(feature = "shared")]
+use crate::limiter::stable_hash::{Erased, StableHash};
 use crate::store::table::Size;
 use crate::sync::key_hasher;
 
@@ -24,6 +26,9 @@ pub struct TieredBuilder<K: ToOwned + ?Sized> {
     keep_usage: bool,
     #[cfg(feature = "save")]
     saving: Option<Saving>,
+    /// For a key, and for its owned form.
+    #[cfg(feature = "shared")]
+    key_bytes: [Option<Result<Erased, Error>>; 2],
 }
 
 impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
@@ -34,6 +39,8 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
             keep_usage: false,
             #[cfg(feature = "save")]
             saving: None,
+            #[cfg(feature = "shared")]
+            key_bytes: [None, None],
         }
     }
 
@@ -72,18 +79,47 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
     /// Allocates every tier's table. Fails on a name that is no tier's, or as
     /// [`Builder::build`](crate::Builder::build) does.
     pub fn build(self) -> Result<TieredLimiter<K>, Error> {
+        #[cfg(feature = "shared")]
+        let [borrowed, owned] =
+            self.key_bytes.map(|it| crate::limiter::shared::unless_saveable(it, &self.saving));
+        #[cfg(feature = "shared")]
+        let (borrowed, owned) = (borrowed?, owned?);
         let hasher = KeyHasher {
             plain: key_hasher(),
             #[cfg(feature = "save")]
             portable: self.saving.map(Saving::build).transpose()?,
         };
+        let engine = Engine::with_tiers(self.settings)?;
+        #[cfg(feature = "shared")]
+        #[allow(unsafe_code)]
+        // SAFETY: `shared` made them for this builder's `K` and `K::Owned`.
+        let (stable, owned) =
+            unsafe { (StableHash::new(borrowed, &engine), StableHash::new(owned, &engine)) };
         let state = TieredState::new(
-            Engine::with_tiers(self.settings)?,
+            engine,
             hasher,
+            #[cfg(feature = "shared")]
+            owned,
             self.keep_usage,
             self.config,
         )?;
-        Ok(TieredLimiter { state: Arc::new(state) })
+        Ok(TieredLimiter {
+            state: Arc::new(state),
+            #[cfg(feature = "shared")]
+            stable,
+        })
+    }
+}
+
+#[cfg(feature = "shared")]
+impl<K: ToOwned<Owned: crate::fleet::StableKey> + crate::fleet::StableKey + ?Sized>
+    TieredBuilder<K>
+{
+    /// See [`Builder::shared`](crate::Builder::shared). The file has the usage and the blocks. The
+    /// tiers stay each process's own, and tiers of one name are one tier.
+    pub fn shared(mut self, path: impl AsRef<std::path::Path>) -> Self {
+        self.settings.sharing = Some(crate::engine::Sharing::at(path.as_ref()));
+        Self { key_bytes: [Some(Erased::new::<K>()), Some(Erased::new::<K::Owned>())], ..self }
     }
 }
 

@@ -42,6 +42,8 @@ use crate::policy::Policy;
 /// [`Limiter::under`](crate::Limiter::under).
 pub struct TieredLimiter<K: ToOwned + ?Sized> {
     pub(crate) state: Arc<TieredState<K::Owned>>,
+    #[cfg(feature = "shared")]
+    pub(super) stable: Option<crate::limiter::stable_hash::StableHash<K>>,
 }
 
 impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K> {
@@ -62,7 +64,7 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
         let in_force = self.state.lock();
         [from, to].into_iter().try_for_each(|name| in_force.tiers.must_have(name, "the"))?;
         let [(engine, old), (_, new)] =
-            [from, to].map(|it| self.locate_in(Some(it), key, true, Purpose::Read));
+            [from, to].map(|it| self.locate_in(Some(it), key, Purpose::Read));
         let is_apart = !in_force.tiers.keep_usage && engine.count_of(old) != engine.count_of(new);
         drop(in_force);
         if !engine.plan(new).owner.evicts {
@@ -97,6 +99,12 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
             stats.bytes += in_force.tiers.listed.allocation_size();
         }
         stats
+    }
+
+    /// See [`Limiter::flush`](crate::Limiter::flush).
+    #[cfg(feature = "shared")]
+    pub fn flush(&self) -> Result<(), Error> {
+        self.state.engine.flush()
     }
 
     /// A copy of the tiers in force.
@@ -176,7 +184,7 @@ impl<K: ToOwned + Hash + ?Sized> TieredLimiter<K> {
 
     #[inline(always)]
     fn locate(&self, key: &K, purpose: Purpose) -> (&Arc<Engine>, Key) {
-        self.locate_in(None, key, true, purpose)
+        self.locate_in(None, key, purpose)
     }
 }
 
@@ -186,23 +194,46 @@ impl<K: ToOwned + ?Sized> TieredLimiter<K> {
         self.state.engine.name()
     }
 
-    /// The engine and a key, in the tier that the caller names. Only a `K` is listable.
+    /// The engine and a key, in the tier that the caller names.
     #[inline(always)]
     pub(crate) fn locate_in(
         &self,
         tier: Option<&str>,
-        key: impl Hash,
-        is_listable: bool,
+        key: &K,
         purpose: Purpose,
-    ) -> (&Arc<Engine>, Key) {
+    ) -> (&Arc<Engine>, Key)
+    where
+        K: Hash,
+    {
         let named = tier.map(|tier| self.state.hash_of_name(tier));
-        (&self.state.engine, self.state.key(key, is_listable, named, purpose))
+        let located = self.state.key(key, true, named, purpose);
+        #[cfg(feature = "shared")]
+        if let Some(stable) = &self.stable {
+            return (&self.state.engine, Key::new(stable.of_key(key), located.choice));
+        }
+        (&self.state.engine, located)
+    }
+
+    /// The same for what stands in for a `K`, and cannot be listed.
+    #[cfg(feature = "tower")]
+    pub(crate) fn locate_other(&self, tier: Option<&str>, other: impl Hash) -> (&Arc<Engine>, Key) {
+        let named = tier.map(|tier| self.state.hash_of_name(tier));
+        let located = self.state.key(&other, false, named, Purpose::Store);
+        #[cfg(feature = "shared")]
+        if let Some(stable) = &self.stable {
+            return (&self.state.engine, Key::new(stable.of_other(other), located.choice));
+        }
+        (&self.state.engine, located)
     }
 }
 
 impl<K: ToOwned + ?Sized> Clone for TieredLimiter<K> {
     fn clone(&self) -> Self {
-        Self { state: self.state.clone() }
+        Self {
+            state: self.state.clone(),
+            #[cfg(feature = "shared")]
+            stable: self.stable.clone(),
+        }
     }
 }
 

@@ -10,6 +10,8 @@ use crate::clock::nanos;
 use crate::engine::{Choice, Engine, Key, Listing, TierChange, TierSettings};
 use crate::error::{Error, ErrorKind};
 use crate::limiter::hasher::{KeyHasher, Purpose};
+#[cfg(feature = "shared")]
+use crate::limiter::stable_hash::StableHash;
 use crate::store::PoolSettings;
 use crate::store::table::WhenFull;
 use crate::sync::unpoisoned;
@@ -31,6 +33,8 @@ pub(crate) struct InForce<O> {
 pub(crate) struct TieredState<O> {
     pub engine: Arc<Engine>,
     pub hasher: KeyHasher,
+    #[cfg(feature = "shared")]
+    stable: Option<StableHash<O>>,
     /// Whatever the tiers say.
     keep_usage: bool,
     /// No check takes this lock.
@@ -99,11 +103,19 @@ impl<O: Hash + Eq + Clone> TieredState<O> {
     pub(super) fn new(
         engine: Engine,
         hasher: KeyHasher,
+        #[cfg(feature = "shared")] stable: Option<StableHash<O>>,
         keep_usage: bool,
         tiers: Tiers<O>,
     ) -> Result<Self, Error> {
         let in_force = InForce { tiers: Tiers::none(), members: BTreeMap::new() }.into();
-        let state = Self { engine: Arc::new(engine), hasher, keep_usage, in_force };
+        let state = Self {
+            engine: Arc::new(engine),
+            hasher,
+            #[cfg(feature = "shared")]
+            stable,
+            keep_usage,
+            in_force,
+        };
         state.prepare(IfIncompatible::Reset, |_| tiers)?.commit();
         Ok(state)
     }
@@ -124,6 +136,10 @@ impl<O: Hash + Eq + Clone> TieredState<O> {
             listed = listed + usize::from(new.is_some()) - usize::from(old.is_some());
             if let Some(Assignment::Tier(name)) = old {
                 members.entry(name.clone()).and_modify(|count| *count -= 1);
+            }
+            #[cfg(feature = "shared")]
+            if let Some(Assignment::Own(policy)) = new {
+                self.engine.share_policy(*policy)?;
             }
             if let Some(Assignment::Tier(name)) = new {
                 *members.entry(name.clone()).or_default() += 1;
@@ -178,6 +194,10 @@ impl<O: Hash + Eq + Clone> Prepared<'_, O> {
                 Assignment::Own(policy) => Listing::Policy(*policy),
             });
             let hashed = (!is_unused).then(|| state.key(key, true, None, Purpose::Read));
+            #[cfg(feature = "shared")]
+            let hashed = hashed.map(|it| {
+                state.stable.as_ref().map_or(it, |stable| Key::new(stable.of_key(key), it.choice))
+            });
             change.list(state.hasher.plain.hash_one(key), hashed, listing, protects);
         }
         if self.changes_tiers {

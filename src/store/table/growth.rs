@@ -105,6 +105,7 @@ impl Table {
         let Some(next) = self.level(level.number + 1) else { return false };
         if self.advance_to(Progress::new(next.number, 0)).level() < next.number {
             self.label.grew(next.lines().len() * super::slot::LINE_SLOTS);
+            self.memory.note_growth();
         }
         true
     }

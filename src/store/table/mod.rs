@@ -25,6 +25,8 @@ mod growth;
 mod insert;
 mod level;
 mod numbers;
+#[cfg(feature = "shared")]
+mod recovery;
 mod size;
 mod slot;
 
@@ -134,7 +136,7 @@ impl Table {
             };
             let first = table.level(0)?;
             table.set_latest(first);
-            if size.max_keys.is_some() {
+            if size.max_keys.is_some() && table.memory.is_heap() {
                 first.touch();
             } else if cfg!(dripgate_loom) {
                 // loom does not see a `OnceBox`, so it would take a later level for a data race.

@@ -93,7 +93,8 @@ impl Slot {
     /// The slot as it is if it has never been used.
     #[inline(always)]
     pub(super) fn as_unused(&self) -> Snapshot<'_> {
-        Snapshot { slot: self, tag: Tag(0), word: 0 }
+        // Relaxed: it is zero, unless a damaged file has left something that every CAS would miss.
+        Snapshot { slot: self, tag: Tag(0), word: self.0.load_half(1, Ordering::Relaxed) }
     }
 
     /// Makes every later change fail, and keeps what the slot holds (G1).

@@ -1,0 +1,100 @@
+//! What a shared file needs of the operating system. Only Linux has it all.
+
+pub(crate) use imp::*;
+
+#[cfg(target_os = "linux")]
+mod imp {
+    use std::fs::File;
+    use std::io;
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::{MetadataExt, fchown};
+    use std::path::Path;
+
+    use rustix::fs::{self, AtFlags, FallocateFlags, Mode, OFlags};
+    use rustix::time::{ClockId, clock_gettime};
+
+    /// Differs from one run of the system to the next.
+    pub(crate) fn boot() -> io::Result<u64> {
+        let id = std::fs::read("/proc/sys/kernel/random/boot_id")?;
+        Ok(rapidhash::v3::rapidhash_v3(&id))
+    }
+
+    /// Nanoseconds on a clock that all processes share, until the next boot.
+    pub(crate) fn monotonic() -> u64 {
+        let time = clock_gettime(ClockId::Monotonic);
+        time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    }
+
+    /// A file that vanishes with its process, unless it is [linked](link).
+    pub(crate) fn unnamed_file(directory: &Path) -> io::Result<File> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        Ok(fs::open(directory, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    /// Fails if the name exists.
+    pub(crate) fn link(file: &File, name: &Path) -> io::Result<()> {
+        let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+        Ok(fs::linkat(fs::CWD, unnamed, fs::CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    /// Gives the range its blocks. It changes no byte, and never shortens the file.
+    pub(crate) fn allocate(file: &File, start: u64, bytes: u64) -> io::Result<()> {
+        let allocate = || fs::fallocate(file, FallocateFlags::empty(), start, bytes);
+        Ok(rustix::io::retry_on_intr(allocate)?)
+    }
+
+    /// An allocation that fails part of the way would keep the blocks that it got.
+    pub(crate) fn must_have_room(file: &File, bytes: u64) -> io::Result<()> {
+        let disk = fs::fstatvfs(file)?;
+        let has_room = disk.f_blocks == 0 || bytes.div_ceil(disk.f_frsize.max(1)) <= disk.f_bfree;
+        has_room.then_some(()).ok_or_else(|| rustix::io::Errno::NOSPC.into())
+    }
+
+    pub(crate) fn copy_access(from: &File, to: &File) -> io::Result<()> {
+        let old = from.metadata()?;
+        // Only root may give a file away. For anyone else, its group is what lets the others in.
+        fchown(to, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| fchown(to, None, Some(old.gid())))?;
+        to.set_permissions(old.permissions())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod imp {
+    use std::fs::File;
+    use std::io;
+    use std::path::Path;
+
+    fn unsupported<T>() -> io::Result<T> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "shared files need Linux"))
+    }
+
+    pub(crate) fn boot() -> io::Result<u64> {
+        unsupported()
+    }
+
+    /// Never reached, since `boot` fails first.
+    pub(crate) fn monotonic() -> u64 {
+        0
+    }
+
+    pub(crate) fn unnamed_file(_: &Path) -> io::Result<File> {
+        unsupported()
+    }
+
+    pub(crate) fn link(_: &File, _: &Path) -> io::Result<()> {
+        unsupported()
+    }
+
+    pub(crate) fn allocate(_: &File, _: u64, _: u64) -> io::Result<()> {
+        unsupported()
+    }
+
+    pub(crate) fn must_have_room(_: &File, _: u64) -> io::Result<()> {
+        unsupported()
+    }
+
+    pub(crate) fn copy_access(_: &File, _: &File) -> io::Result<()> {
+        unsupported()
+    }
+}

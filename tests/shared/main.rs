@@ -1,0 +1,10 @@
+//! Limiters on a shared file. Two limiters on one file share nothing else, so where nobody has to
+//! die, each stands for a process.
+#![cfg(target_os = "linux")]
+
+mod agreement;
+mod host;
+mod refunds;
+#[path = "../engine/task.rs"]
+mod task;
+mod waiting;

@@ -1,0 +1,102 @@
+//! A refund is exact within a process, and never too large across processes.
+
+use dripgate::{Limiter, Receipt};
+
+use crate::host::{Host, KEY};
+
+const POLICIES: [&str; 4] = [
+    "100/min",
+    "fixed-window 100/min",
+    "fixed-window 100/min from-first",
+    "sliding-counter 100/min",
+];
+
+/// Plays one script on the `workers` and on a limiter in memory, which is charged whatever they
+/// admit. Returns the tokens that the two had in use, summed over all steps.
+fn play(
+    host: &Host,
+    workers: &[Limiter<str>],
+    text: &str,
+    seed: u64,
+    has_credits: bool,
+) -> [u64; 2] {
+    let (model, mut random) = (host.in_memory(text), fastrand::Rng::with_seed(seed));
+    let (mut open, mut sums) = (Vec::<[Receipt; 2]>::new(), [0; 2]);
+    for step in 0..400 {
+        let (worker, cost) = (&workers[random.usize(..workers.len())], random.u64(1..30));
+        match random.u32(..40) {
+            0 if has_credits => drop((worker.reset(KEY), model.reset(KEY))),
+            1 if has_credits => drop((worker.credit(KEY, cost), model.credit(KEY, cost))),
+            0..12 => host.pass(random.u64(..20) * 600),
+            12..18 if worker.check_n(KEY, cost).is_allowed() => {
+                assert!(model.check_n(KEY, cost).is_allowed())
+            }
+            18..29 => open.extend(
+                worker.acquire(KEY, cost).ok().map(|it| [it, model.acquire(KEY, cost).unwrap()]),
+            ),
+            29.. if !open.is_empty() => {
+                let receipts = open.swap_remove(random.usize(..open.len()));
+                let actual = random.u64(..=receipts[0].cost());
+                receipts.into_iter().for_each(|receipt| receipt.settle(actual));
+            }
+            _ => {}
+        }
+        let (used, due) = (worker.peek(KEY).used(), model.peek(KEY).used());
+        assert!(used >= due, "{text}, seed {seed}, step {step}: {used} used, not {due}");
+        sums = [sums[0] + used, sums[1] + due];
+    }
+    sums
+}
+
+#[test]
+fn a_process_that_is_alone_refunds_exactly() {
+    for (text, seed) in POLICIES.into_iter().flat_map(|text| (0..25).map(move |seed| (text, seed)))
+    {
+        let host = Host::new();
+        let [used, due] = play(&host, &[host.worker(text)], text, seed, true);
+        assert_eq!(used, due, "{text}, seed {seed}");
+    }
+}
+
+#[test]
+fn two_processes_never_refund_too_much_and_lose_little() {
+    // A refund can move a from-first window, so a model of it would go its own way.
+    let texts = POLICIES.into_iter().filter(|text| !text.ends_with("first")).chain(["100/h"]);
+    for (text, has_credits) in texts.flat_map(|text| [(text, false), (text, true)]) {
+        let mut sums = [0; 2];
+        for seed in 0..25 {
+            let host = Host::new();
+            let [used, due] =
+                play(&host, &[host.worker(text), host.worker(text)], text, seed, has_credits);
+            sums = [sums[0] + used, sums[1] + due];
+        }
+        let excess = (sums[0] - sums[1]) as f64 / (25.0 * 400.0);
+        println!("{text}, credits {has_credits}: {excess:.1} tokens more in use than is exact");
+        assert!(excess < if text.starts_with("100/") { 30.0 } else { 15.0 }, "{text}: {excess}");
+    }
+}
+
+#[test]
+fn a_reset_that_later_charges_hide_still_voids_a_receipt() {
+    for text in POLICIES {
+        let host = Host::new();
+        let [ours, theirs] = [host.worker(text), host.worker(text)];
+        let receipt = ours.acquire(KEY, 50).unwrap();
+        theirs.reset(KEY);
+        assert!(theirs.check_n(KEY, 50).is_allowed());
+        receipt.refund();
+        assert_eq!(ours.peek(KEY).used(), 50, "{text}");
+    }
+}
+
+#[test]
+fn a_receipt_that_is_never_closed_pins_no_slot() {
+    let host = Host::new();
+    let [dead, alive] = [0; 2].map(|_| host.builder("1/s").max_keys(8).build().unwrap());
+    let held: Vec<_> =
+        (0..2_000).filter_map(|key| dead.acquire(&format!("dead {key}"), 1).ok()).collect();
+    assert!(!alive.check(KEY).is_allowed());
+    host.pass(1_000);
+    assert!(alive.check(KEY).is_allowed());
+    std::mem::forget(held);
+}

@@ -1,0 +1,165 @@
+//! Waiters and reserved turns in processes that share a bucket or a window.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use dripgate::{Limiter, Outcome, Wait};
+
+use crate::host::{Host, KEY};
+use crate::task::Task;
+
+fn queue(worker: &Limiter<str>, waiters: usize, cost: u64) -> VecDeque<Task<Wait>> {
+    (0..waiters).map(|_| Task::queued(worker.wait(KEY, cost))).collect()
+}
+
+/// Polls them all, and takes out those that have gone. They must go in order.
+fn gone(waiters: &mut VecDeque<Task<Wait>>) -> usize {
+    let results: Vec<_> =
+        waiters.iter_mut().map(|it| it.result().map(Result::unwrap).is_some()).collect();
+    let count = results.iter().take_while(|is_gone| **is_gone).count();
+    assert!(!results[count..].contains(&true), "{results:?}");
+    waiters.drain(..count).count()
+}
+
+#[test]
+fn two_processes_take_turns_and_together_get_the_whole_rate() {
+    for text in ["10/s burst 1", "leaky-bucket 10/s", "fixed-window 1/100ms"] {
+        let host = Host::new();
+        let workers = [host.worker(text), host.worker(text)];
+        assert!(workers[0].check(KEY).is_allowed());
+        let (mut queues, mut served) = (workers.each_ref().map(|it| queue(it, 30, 1)), [0; 2]);
+        for _ in 0..40 {
+            host.pass(100);
+            let now = queues.each_mut().map(gone);
+            assert_eq!(now[0] + now[1], 1, "{text}");
+            served = [served[0] + now[0], served[1] + now[1]];
+        }
+        assert!(text.starts_with("fixed") || served == [20, 20], "{text}: {served:?}");
+    }
+}
+
+#[test]
+fn waiters_that_are_polled_late_lose_no_turn() {
+    let host = Host::new();
+    let worker = host.worker("10000/s burst 1");
+    assert!(worker.check(KEY).is_allowed());
+    let mut waiters = queue(&worker, 100, 1);
+    host.pass(5);
+    assert_eq!(gone(&mut waiters), 50);
+}
+
+#[test]
+fn a_dead_process_leaves_one_turn() {
+    let host = Host::new();
+    let [dead, alive] = [host.worker("10/s"), host.worker("10/s")];
+    assert!(dead.check_n(KEY, 10).is_allowed());
+    std::mem::forget(queue(&dead, 50, 2));
+    assert_eq!(alive.peek(KEY).used(), 12);
+}
+
+#[test]
+fn no_check_in_any_process_delays_a_buckets_first_waiter() {
+    let host = Host::new();
+    let [waits, checks] = [host.worker("10/s"), host.worker("10/s")];
+    assert!(checks.check_n(KEY, 10).is_allowed());
+    let mut large = queue(&waits, 1, 30);
+    for tenth in 1..=30 {
+        host.pass(100);
+        assert!(!checks.check(KEY).is_allowed());
+        assert_eq!(gone(&mut large), usize::from(tenth == 30));
+    }
+}
+
+#[test]
+fn timeouts_in_two_processes_do_not_drive_the_turns_ahead() {
+    let host = Host::new();
+    let workers = [host.worker("10/s"), host.worker("10/s")];
+    assert!(workers[0].check_n(KEY, 10).is_allowed());
+    let (mut queues, mut random) =
+        (workers.each_ref().map(|it| queue(it, 1, 5)), fastrand::Rng::with_seed(1));
+    for round in 0..1_000 {
+        queues[round % 2].clear();
+        queues[round % 2] = queue(&workers[round % 2], 1, random.u64(1..=5));
+        assert!(workers[0].peek(KEY).used() <= 10 + 2 * 9, "round {round}");
+    }
+}
+
+#[test]
+fn cancelled_turns_come_back_in_any_order() {
+    for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
+        let host = Host::new();
+        let worker = host.worker("10/s");
+        assert!(worker.check_n(KEY, 10).is_allowed());
+        let mut turns = [3, 4, 5].map(|cost| worker.reserve(KEY, cost).ok());
+        host.pass(200);
+        order.into_iter().for_each(|index| turns[index].take().unwrap().cancel());
+        assert_eq!(worker.peek(KEY).used(), 8, "{order:?}");
+    }
+}
+
+#[test]
+fn a_leaky_buckets_queue_is_one_for_all_processes() {
+    let host = Host::new();
+    let workers = [0; 2].map(|_| host.worker("leaky-bucket 10/s queue 4"));
+    let alone = host.in_memory("leaky-bucket 10/s queue 4");
+    let turns = |worker: &dyn Fn(usize) -> Limiter<str>| {
+        (0..8).filter_map(|it| worker(it).reserve(KEY, 1).ok()).collect::<Vec<_>>()
+    };
+    let (shared, due) = (turns(&|it| workers[it % 2].clone()), turns(&|_| alone.clone()));
+    assert!(shared.iter().map(|it| it.delay()).eq(due.iter().map(|it| it.delay())));
+
+    let mut waiters: VecDeque<_> =
+        shared.into_iter().skip(1).map(|it| Task::queued(it.wait())).collect();
+    assert!(workers[0].reserve(KEY, 1).is_err());
+    while !waiters.is_empty() {
+        host.pass(100);
+        assert_eq!(gone(&mut waiters), 1);
+    }
+}
+
+#[test]
+fn waiters_follow_another_processs_block_reset_and_unblock() {
+    for text in ["1/h", "fixed-window 1/h"] {
+        let host = Host::new();
+        let [server, operator] = [host.worker(text), host.worker(text)];
+        assert!(server.check(KEY).is_allowed());
+        let mut waiters = queue(&server, 3, 1);
+        operator.reset(KEY);
+        host.pass(1_000);
+        assert_eq!(gone(&mut waiters), 1, "{text}");
+
+        operator.block_for(KEY, Duration::from_secs(86_400)).unwrap();
+        host.pass(10 * 3_600_000);
+        assert_eq!(gone(&mut waiters), 0, "{text}");
+        operator.unblock(KEY);
+        host.pass(1_000);
+        assert_eq!(gone(&mut waiters), 1, "{text}");
+    }
+}
+
+#[test]
+fn a_wait_that_cannot_be_in_time_fails_at_once_and_charges_nothing() {
+    let host = Host::new();
+    let worker = host.worker("10/s");
+    assert!(worker.check_n(KEY, 10).is_allowed());
+    let _ahead = queue(&worker, 10, 1);
+    let refusal = worker.wait(KEY, 1).within(Duration::from_secs(1)).blocking().unwrap_err();
+    assert_eq!(
+        (refusal.outcome(), refusal.retry_after()),
+        (Outcome::Limited, Some(Duration::from_millis(1_100)))
+    );
+    assert_eq!(worker.peek(KEY).used(), 11);
+}
+
+#[test]
+fn a_queue_that_never_empties_follows_a_change_of_rate() {
+    for (text, due) in [("2/s burst 1", 20), ("50/s burst 1", 500)] {
+        let host = Host::new();
+        let worker = host.worker("10/s burst 1");
+        assert!(worker.check(KEY).is_allowed());
+        let mut waiters = queue(&worker, 600, 1);
+        worker.set_policy(text.parse().unwrap()).unwrap();
+        let served: usize = (0..100).map(|_| (host.pass(100), gone(&mut waiters)).1).sum();
+        assert!(served.abs_diff(due) <= 1, "{text}: {served}");
+    }
+}
