@@ -1,16 +1,17 @@
 //! A store's settings, and their checks.
 
 use std::fmt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::{FutureExt, TryFutureExt};
 use redis::{ConnectionInfo, RedisResult};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::address::{RedisAddress, Resolve};
 use super::context::{Deployment, StoreContext};
-use super::endpoint::Endpoint;
+use super::endpoint::{Credentials, Endpoint};
 use super::flush::Unawaited;
 use super::sentinel::Sentinels;
 use super::store::RedisStore;
@@ -22,6 +23,55 @@ use crate::fleet::redis::wire::names::is_plain;
 const DEFAULT_TIMEOUT: Duration = Duration::from_millis(100);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3_600);
 
+impl RedisStore {
+    /// Connects to one server, with the builder's defaults.
+    ///
+    /// A `rediss://` URL needs the `redis-tls` feature, and makes `ring` the process's rustls
+    /// provider unless one is installed already.
+    pub async fn connect(server: impl RedisAddress) -> Result<Self, Error> {
+        Self::builder(server).connect().await
+    }
+
+    /// Starts a store on one server, with other settings.
+    pub fn builder(server: impl RedisAddress) -> RedisStoreBuilder {
+        RedisStoreBuilder::new([server], Deployment::Unsharded, None)
+    }
+
+    /// Starts a store on a Cluster. Any one of `seeds` is enough to find the other nodes.
+    pub fn cluster(seeds: impl IntoIterator<Item: RedisAddress>) -> RedisStoreBuilder {
+        RedisStoreBuilder::new(seeds, Deployment::Cluster, None)
+    }
+
+    /// Starts a store on one endpoint that has shards behind it, such as a clustered database of
+    /// Redis Cloud or Redis Software. Each script then keeps to one key's limits.
+    pub fn sharded(endpoint: impl RedisAddress) -> RedisStoreBuilder {
+        RedisStoreBuilder::new([endpoint], Deployment::Sharded, None)
+    }
+
+    /// Starts a store on the primary that `sentinels` monitor as `service`, and follows it through
+    /// failovers. List every Sentinel.
+    ///
+    /// The primary is reached with a Sentinel's credentials, database and TLS settings, unless it
+    /// has [its own](RedisStoreBuilder::primary_settings).
+    ///
+    /// ```no_run
+    /// # async fn run() -> Result<(), dripgate::Error> {
+    /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379"];
+    /// let store = dripgate::fleet::RedisStore::sentinel(sentinels, "mymaster")
+    ///     .primary_settings("redis://user:password@primary/2")
+    ///     .connect()
+    ///     .await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn sentinel(
+        sentinels: impl IntoIterator<Item: RedisAddress>,
+        service: impl Into<String>,
+    ) -> RedisStoreBuilder {
+        RedisStoreBuilder::new(sentinels, Deployment::Unsharded, Some(service.into()))
+    }
+}
+
 /// Builds a [`RedisStore`].
 #[must_use = "a builder does nothing until `connect`"]
 pub struct RedisStoreBuilder {
@@ -30,13 +80,14 @@ pub struct RedisStoreBuilder {
     /// The primary's name, if `servers` are Sentinels.
     service: Option<String>,
     primary_settings: Option<RedisResult<ConnectionInfo>>,
+    credentials: Option<Credentials>,
     prefix: String,
     timeout: Duration,
     clock: Option<ManualClock>,
 }
 
 impl RedisStoreBuilder {
-    pub(super) fn new(
+    fn new(
         servers: impl IntoIterator<Item: RedisAddress>,
         deployment: Deployment,
         service: Option<String>,
@@ -46,6 +97,7 @@ impl RedisStoreBuilder {
             deployment,
             service,
             primary_settings: None,
+            credentials: None,
             prefix: "dripgate".into(),
             timeout: DEFAULT_TIMEOUT,
             clock: None,
@@ -74,6 +126,34 @@ impl RedisStoreBuilder {
         Self { primary_settings: Some(Resolve::resolve(&address)), ..self }
     }
 
+    /// Calls `fetch` for the user name and password of each new connection, in place of those in
+    /// the URL. Use it for a password that changes, such as an IAM token. The user of a server
+    /// that has only a password is `default`. Sentinels keep the credentials in their own URLs.
+    ///
+    /// ```no_run
+    /// # async fn run() -> Result<(), dripgate::Error> {
+    /// let store = dripgate::fleet::RedisStore::builder("redis://10.0.0.1")
+    ///     .credentials(|| async {
+    ///         let token = std::fs::read_to_string("/run/secrets/redis")?;
+    ///         Ok::<_, std::io::Error>(("app".to_owned(), token.trim().to_owned()))
+    ///     })
+    ///     .connect()
+    ///     .await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// It is called several times a second while a server is away, so cache a token that is costly
+    /// to make. If it fails, or takes over two seconds, the server counts as away.
+    pub fn credentials<F, E>(self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(String, String), E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        let fetch = move || fetch().map_err(|error| error.to_string()).boxed();
+        Self { credentials: Some(Arc::new(fetch)), ..self }
+    }
+
     /// Makes scripts take their time from `clock`. For this crate's tests, and no part of its API.
     #[doc(hidden)]
     pub fn script_clock(self, clock: ManualClock) -> Self {
@@ -90,7 +170,8 @@ impl RedisStoreBuilder {
     /// Connects in the background, so that a process can start while the server is away. Fails
     /// only on a bad setting, or outside a tokio runtime.
     pub fn connect_lazily(self) -> Result<RedisStore, Error> {
-        let Self { servers, deployment, service, primary_settings, prefix, timeout, clock } = self;
+        let Self { servers, deployment, service, primary_settings, prefix, timeout, clock, .. } =
+            self;
         let invalid = |message: String| Error::new(ErrorKind::InvalidConfig, message);
         let unusable = |error| {
             invalid(format!(
@@ -146,14 +227,18 @@ impl RedisStoreBuilder {
             last_error: Mutex::new(None),
             unawaited: Unawaited::default(),
         };
+        let endpoint = |info| Endpoint::new(info, self.credentials.clone());
         let directory = match service {
             Some(service) => {
-                Directory::Sentinels(Sentinels::new(servers, service, primary_settings.as_ref()))
+                let primary = |info: &ConnectionInfo| {
+                    endpoint(primary_settings.as_ref().unwrap_or(info).clone())
+                };
+                Directory::Sentinels(Arc::new(Sentinels::new(servers, service, primary)))
             }
             None if deployment == Deployment::Cluster => {
-                Directory::Cluster { seeds: servers.into_iter().map(Endpoint::new).collect() }
+                Directory::Cluster { seeds: servers.into_iter().map(endpoint).collect() }
             }
-            None => Directory::Fixed(Endpoint::new(servers[0].clone())),
+            None => Directory::Fixed(endpoint(servers[0].clone())),
         };
         Ok(RedisStore(Topology::start(directory, context)))
     }

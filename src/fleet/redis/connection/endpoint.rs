@@ -1,12 +1,19 @@
 //! Where one server is, and opening a connection to it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use redis::aio::MultiplexedConnection;
+use futures_util::future::BoxFuture;
+use redis::aio::{MultiplexedConnection, PubSub};
 use redis::io::AsyncDNSResolver;
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, RedisFuture, RedisResult,
+    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, RedisError,
+    RedisFuture, RedisResult,
 };
+
+/// Gives the user name and password for a new connection, or the reason that it cannot.
+pub(super) type Credentials =
+    Arc<dyn Fn() -> BoxFuture<'static, Result<(String, String), String>> + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) struct Endpoint {
@@ -14,10 +21,12 @@ pub(super) struct Endpoint {
     /// The host name that the user gave for TLS. Servers tell of each other by IP address, which
     /// their certificates seldom list.
     certified_name: Option<String>,
+    /// They take the place of those in `info`.
+    credentials: Option<Credentials>,
 }
 
 impl Endpoint {
-    pub(super) fn new(info: ConnectionInfo) -> Self {
+    pub(super) fn new(info: ConnectionInfo, credentials: Option<Credentials>) -> Self {
         let certified_name = match info.addr() {
             ConnectionAddr::TcpTls { host, .. } if host.parse::<IpAddr>().is_err() => {
                 Some(host.clone())
@@ -25,7 +34,7 @@ impl Endpoint {
             _ => None,
         };
         let tcp = info.tcp_settings().clone().set_nodelay(true);
-        Self { info: info.set_tcp_settings(tcp), certified_name }
+        Self { info: info.set_tcp_settings(tcp), certified_name, credentials }
     }
 
     pub(super) fn address(&self) -> &ConnectionAddr {
@@ -48,7 +57,7 @@ impl Endpoint {
             _ => {}
         }
         let info = self.info.clone().set_addr(address);
-        Self { info, certified_name: self.certified_name.clone() }
+        Self { info, ..self.clone() }
     }
 
     /// Callers put their own time limit around this.
@@ -71,9 +80,37 @@ impl Endpoint {
         }
     }
 
-    async fn open(&self, config: &AsyncConnectionConfig) -> RedisResult<MultiplexedConnection> {
-        Client::open(self.info.clone())?.get_multiplexed_async_connection_with_config(config).await
+    /// A connection for subscriptions. Callers put their own time limit around this too.
+    pub(super) async fn subscriber(&self) -> RedisResult<PubSub> {
+        self.client().await?.get_async_pubsub().await.map_err(without_arguments)
     }
+
+    async fn open(&self, config: &AsyncConnectionConfig) -> RedisResult<MultiplexedConnection> {
+        let client = self.client().await?;
+        client.get_multiplexed_async_connection_with_config(config).await.map_err(without_arguments)
+    }
+
+    async fn client(&self) -> RedisResult<Client> {
+        let mut settings = self.info.redis_settings().clone();
+        if let Some(credentials) = &self.credentials {
+            let (user, password) = credentials().await.map_err(|cause| {
+                (ErrorKind::AuthenticationFailed, "the `credentials` function failed", cause)
+            })?;
+            settings = settings.set_username(user).set_password(password);
+        }
+        Client::open(self.info.clone().set_redis_settings(settings))
+    }
+}
+
+/// A server that does not know a command quotes its arguments, whole or in part, and those of a
+/// handshake hold the password.
+fn without_arguments(error: RedisError) -> RedisError {
+    if !error.to_string().to_ascii_lowercase().contains("unknown command") {
+        return error;
+    }
+    let cause = "the server does not know a command of the handshake; if the URL has \
+                 `protocol=resp3`, which needs HELLO, remove that";
+    (ErrorKind::InvalidClientConfig, cause).into()
 }
 
 /// Resolves any name to one address.

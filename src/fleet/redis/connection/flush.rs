@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::sync::unpoisoned;
 
-/// Work can leave more behind: a call in doubt, then its arrears, then their refund. A fixed number
+/// Work can leave more behind: a call in doubt, then its unsent charge, then a refund. A fixed number
 /// of rounds covers that, and still ends while others go on settling.
 const ROUNDS: usize = 4;
 

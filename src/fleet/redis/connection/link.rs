@@ -30,7 +30,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Keeps a server that has returned from deciding until a call that it failed is accounted for:
-/// the fallback has decided it, and its cost is in the arrears if the server lacks it.
+/// the fallback has decided it, and its cost is among the unsent charges if the server lacks it.
 pub(crate) struct Handover(watch::Receiver<()>);
 
 impl Handover {

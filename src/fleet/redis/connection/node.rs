@@ -18,7 +18,6 @@ use super::context::{Deployment, StoreContext};
 use super::endpoint::Endpoint;
 use super::link::Link;
 use super::session::{Failure, LateReply};
-use super::topology::Topology;
 use crate::fleet::redis::wire::script::ScriptCall;
 
 /// Keeps one script under about a millisecond of the server's time.
@@ -53,6 +52,20 @@ impl Job {
     }
 }
 
+/// Where a node sends the jobs that it cannot serve as they are.
+pub(super) trait Router: Send + Sync {
+    /// False if the owner of the job's slot is away or unknown.
+    fn submit(&self, job: Job) -> bool;
+
+    /// The node at `host:port`, to which the server `from` has sent a call in a slot.
+    fn redirected(
+        self: Arc<Self>,
+        from: &Endpoint,
+        target: (&str, u16),
+        is_asking: bool,
+    ) -> Option<Arc<Node>>;
+}
+
 pub(super) struct Node {
     pub link: Arc<Link>,
     jobs: mpsc::UnboundedSender<Job>,
@@ -64,12 +77,12 @@ impl Node {
         server: Endpoint,
         owned_slot: u16,
         context: &Arc<StoreContext>,
-        topology: Weak<Topology>,
+        router: Weak<dyn Router>,
     ) -> Self {
         let link = Arc::new(Link::new(server, context.clone(), owned_slot));
         // Its length is bounded by time: a backlog that keeps growing is shed.
         let (jobs, queue) = mpsc::unbounded_channel();
-        context.runtime.spawn(drive(link.clone(), queue, topology));
+        context.runtime.spawn(drive(link.clone(), queue, router));
         let watcher = context.runtime.spawn(link.clone().watch()).abort_handle();
         Self { link, jobs, watcher }
     }
@@ -87,8 +100,8 @@ impl Drop for Node {
 }
 
 /// Sends jobs in the order given, until the node is dropped and the last one is answered.
-async fn drive(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Job>, topology: Weak<Topology>) {
-    let (link, topology, context) = (&*link, &topology, &*link.context);
+async fn drive(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Job>, router: Weak<dyn Router>) {
+    let (link, router, context) = (&*link, &router, &*link.context);
     let (mut flights, mut calls_in_flight) = (FuturesUnordered::new(), 0);
     let (mut gather_until, mut backlog) = (Instant::now(), Backlog::Clear);
     loop {
@@ -118,7 +131,7 @@ async fn drive(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Job>, topolog
                 let calls = jobs.len();
                 (gather_until, calls_in_flight) = (now + LONGEST_GATHERING, calls_in_flight + calls);
                 let scripts = by_script(jobs, context.deployment.is_sharded());
-                let flight = join_all(scripts.map(|jobs| send(link, jobs, topology)));
+                let flight = join_all(scripts.map(|jobs| send(link, jobs, router)));
                 flights.push(flight.map(move |_| calls));
             }
         }
@@ -142,7 +155,7 @@ fn by_script(mut jobs: Vec<Job>, is_sharded: bool) -> impl Iterator<Item = Vec<J
     })
 }
 
-async fn send(link: &Link, jobs: Vec<Job>, topology: &Weak<Topology>) {
+async fn send(link: &Link, jobs: Vec<Job>, router: &Weak<dyn Router>) {
     let (Some(mut session), Some(first)) = (link.session(), jobs.first()) else { return };
     let calls = jobs.iter().map(call_of);
     let answer = link.run(&mut session, calls, first.is_asking, link.context.timeout).await;
@@ -164,22 +177,22 @@ async fn send(link: &Link, jobs: Vec<Job>, topology: &Weak<Topology>) {
         }
         Err(failure) => failure,
     };
-    match (error.redirect_node(), topology.upgrade()) {
+    match (error.redirect_node(), router.upgrade()) {
         // The script did not run, so it is safe to send it on.
-        (Some(target), Some(topology)) if link.context.deployment == Deployment::Cluster => {
+        (Some(target), Some(router)) if link.context.deployment == Deployment::Cluster => {
             let is_asking = error.code() == Some("ASK");
-            let Some(node) = topology.redirected(&link.endpoint, target, is_asking) else { return };
+            let Some(node) = router.redirected(&link.endpoint, target, is_asking) else { return };
             for job in jobs.into_iter().filter(|job| job.redirects < MOST_REDIRECTS) {
                 node.submit(Job { redirects: job.redirects + 1, is_asking, ..job });
             }
         }
         // A slot on the move has some of these keys here and some there. The server is well.
-        (_, topology) if error.code() == Some("TRYAGAIN") => {
+        (_, router) if error.code() == Some("TRYAGAIN") => {
             for mut job in jobs {
-                match &topology {
+                match &router {
                     _ if job.call.has_several_keys() => job.caller.tell(Err(Undecided::SlotMoving)),
-                    Some(topology) if !job.is_alone => {
-                        topology.submit(Job { is_alone: true, is_asking: false, ..job });
+                    Some(router) if !job.is_alone => {
+                        router.submit(Job { is_alone: true, is_asking: false, ..job });
                     }
                     _ => drop(link.context.report(link.endpoint.address(), &error)),
                 }

@@ -6,16 +6,31 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use redis::aio::MultiplexedConnection;
 use redis::{ConnectionInfo, RedisResult, Value, from_redis_value};
+use tokio::time::{sleep, timeout};
 
 use super::context::StoreContext;
 use super::endpoint::Endpoint;
 use super::silence::within;
 use crate::error::Error;
 use crate::sync::unpoisoned;
+
+/// The Sentinel that leads a failover names the new primary with the first event. The others, and
+/// it too a moment later, do so with the second.
+const EVENTS: [&str; 2] = ["+promoted-slave", "+switch-master"];
+/// How often a quiet subscription is tested, and a failed one tried again.
+const SUBSCRIPTION_CHECK: Duration = Duration::from_secs(2);
+
+/// A Sentinel's announcement that the primary has changed.
+pub(super) struct Failover {
+    pub from: Endpoint,
+    pub to: Endpoint,
+}
 
 pub(super) struct Sentinels {
     service: String,
@@ -34,13 +49,13 @@ impl Sentinels {
     pub(super) fn new(
         addresses: Vec<ConnectionInfo>,
         service: String,
-        primary_settings: Option<&ConnectionInfo>,
+        primary_settings: impl Fn(&ConnectionInfo) -> Endpoint,
     ) -> Self {
         let sentinel = |info: ConnectionInfo| {
-            let primary_settings = Endpoint::new(primary_settings.unwrap_or(&info).clone());
+            let primary_settings = primary_settings(&info);
             // A Sentinel has no databases, so the number is meant for the primary.
             let settings = info.redis_settings().clone().set_db(0);
-            let endpoint = Endpoint::new(info.set_redis_settings(settings));
+            let endpoint = Endpoint::new(info.set_redis_settings(settings), None);
             Sentinel { endpoint, primary_settings, connection: Mutex::new(None) }
         };
         Self { service, sentinels: addresses.into_iter().map(sentinel).collect() }
@@ -71,6 +86,16 @@ impl Sentinels {
         Err(context.report(primary.address(), &cause))
     }
 
+    /// Passes on each failover as it is announced, and never returns. A Sentinel that refuses the
+    /// subscription is no failure, since they are all asked each second too.
+    pub(super) async fn listen(&self, patience: Duration, announce: impl Fn(Failover)) {
+        let listen = async |sentinel: &Sentinel| loop {
+            let _ = sentinel.listen(&self.service, patience, &announce).await;
+            sleep(SUBSCRIPTION_CHECK).await;
+        };
+        join_all(self.sentinels.iter().map(listen)).await;
+    }
+
     /// Each Sentinel's cause, since one may be down and another refuse the password.
     fn report<T>(&self, answers: &[RedisResult<T>], context: &StoreContext) -> Error {
         let causes = self.sentinels.iter().zip(answers).filter_map(|(sentinel, answer)| {
@@ -82,6 +107,39 @@ impl Sentinels {
 }
 
 impl Sentinel {
+    async fn listen(
+        &self,
+        service: &str,
+        patience: Duration,
+        announce: &impl Fn(Failover),
+    ) -> RedisResult<()> {
+        let (mut requests, mut events) =
+            within(patience, self.endpoint.subscriber()).await?.split();
+        loop {
+            // Subscribing again changes nothing, and shows that the connection is alive.
+            within(patience, requests.subscribe(&EVENTS)).await?;
+            while let Ok(event) = timeout(SUBSCRIPTION_CHECK, events.next()).await {
+                let Some(event) = event else { return Ok(()) };
+                if let Some(failover) = self.failover(service, &event.get_payload::<String>()?) {
+                    announce(failover);
+                }
+            }
+        }
+    }
+
+    /// Reads either of the `EVENTS`, if it is about `service`.
+    fn failover(&self, service: &str, event: &str) -> Option<Failover> {
+        let (["slave", _, host, port, "@", name, old_host, old_port]
+        | [name, old_host, old_port, host, port]) = event.split(' ').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let server =
+            |host, port: &str| Some(self.primary_settings.sibling(host, port.parse().ok()?));
+        (name == service)
+            .then_some(Failover { from: server(old_host, old_port)?, to: server(host, port)? })
+    }
+
     /// The number of the latest failover that it knows of, and the primary.
     async fn ask(&self, service: &str) -> RedisResult<(u64, Endpoint)> {
         let kept = unpoisoned(self.connection.lock()).take();

@@ -5,13 +5,11 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::address::RedisAddress;
 use super::answer::{Answer, Caller, WhenOverloaded};
-use super::builder::RedisStoreBuilder;
-use super::context::{Deployment, StoreContext};
+use super::context::StoreContext;
 use super::flush::FlushToken;
 use super::link::{Handover, LONGEST_PAUSE};
-use super::node::Job;
+use super::node::{Job, Router};
 use super::topology::Topology;
 use crate::error::{Error, ErrorKind};
 use crate::fleet::redis::wire::script::ScriptCall;
@@ -41,53 +39,6 @@ use crate::sync::unpoisoned;
 pub struct RedisStore(pub(super) Arc<Topology>);
 
 impl RedisStore {
-    /// Connects to one server, with the builder's defaults.
-    ///
-    /// A `rediss://` URL needs the `redis-tls` feature, and makes `ring` the process's rustls
-    /// provider unless one is installed already.
-    pub async fn connect(server: impl RedisAddress) -> Result<Self, Error> {
-        Self::builder(server).connect().await
-    }
-
-    /// Starts a store on one server, with other settings.
-    pub fn builder(server: impl RedisAddress) -> RedisStoreBuilder {
-        RedisStoreBuilder::new([server], Deployment::Unsharded, None)
-    }
-
-    /// Starts a store on a Cluster. Any one of `seeds` is enough to find the other nodes.
-    pub fn cluster(seeds: impl IntoIterator<Item: RedisAddress>) -> RedisStoreBuilder {
-        RedisStoreBuilder::new(seeds, Deployment::Cluster, None)
-    }
-
-    /// Starts a store on one endpoint that has shards behind it, such as a clustered database of
-    /// Redis Cloud or Redis Software. Each script then keeps to one key's limits.
-    pub fn sharded(endpoint: impl RedisAddress) -> RedisStoreBuilder {
-        RedisStoreBuilder::new([endpoint], Deployment::Sharded, None)
-    }
-
-    /// Starts a store on the primary that `sentinels` monitor as `service`, and follows it through
-    /// failovers. List every Sentinel.
-    ///
-    /// The primary is reached with a Sentinel's credentials, database and TLS settings, unless it
-    /// has [its own](RedisStoreBuilder::primary_settings).
-    ///
-    /// ```no_run
-    /// # async fn run() -> Result<(), dripgate::Error> {
-    /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379"];
-    /// let store = dripgate::fleet::RedisStore::sentinel(sentinels, "mymaster")
-    ///     .primary_settings("redis://user:password@primary/2")
-    ///     .connect()
-    ///     .await?;
-    /// # Ok(())
-    /// # }
-    /// ```
-    pub fn sentinel(
-        sentinels: impl IntoIterator<Item: RedisAddress>,
-        service: impl Into<String>,
-    ) -> RedisStoreBuilder {
-        RedisStoreBuilder::new(sentinels, Deployment::Unsharded, Some(service.into()))
-    }
-
     /// False while the server, or any of a Cluster's primaries or slots, is known to be away.
     pub fn is_available(&self) -> bool {
         self.0.is_available()

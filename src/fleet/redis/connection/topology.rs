@@ -6,22 +6,23 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::future::try_join_all;
+use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::cluster::{SlotMap, find_owners, missing_slots};
 use super::context::{Deployment, StoreContext};
 use super::endpoint::Endpoint;
 use super::link::Handover;
-use super::node::{Job, Node};
+use super::node::{Job, Node, Router};
 use super::probe::SLOTS;
-use super::sentinel::Sentinels;
+use super::sentinel::{Failover, Sentinels};
 use crate::error::Error;
 use crate::sync::unpoisoned;
 
 const SHORTEST_REFRESH: Duration = Duration::from_millis(250);
 /// A Cluster's nodes redirect calls when a slot moves.
 const CLUSTER_REFRESH: Duration = Duration::from_secs(30);
-/// Nothing tells a replaced primary's clients at once, so the Sentinels are asked this often.
+/// An announcement can be missed, so the Sentinels are also asked this often.
 const SENTINEL_REFRESH: Duration = Duration::from_secs(1);
 const ALL_SLOTS: RangeInclusive<u16> = 0..=SLOTS - 1;
 /// One endpoint does not say where its shards are, so this many slots are tried, evenly spaced.
@@ -32,7 +33,7 @@ const SAMPLED_SLOTS: u16 = 32;
 pub(super) enum Directory {
     Fixed(Endpoint),
     Cluster { seeds: Vec<Endpoint> },
-    Sentinels(Sentinels),
+    Sentinels(Arc<Sentinels>),
 }
 
 pub(super) struct Topology {
@@ -48,14 +49,16 @@ impl Topology {
     pub(super) fn start(directory: Directory, context: StoreContext) -> Arc<Self> {
         let (owners, nodes) = Default::default();
         let topology = Arc::new(Self { context: Arc::new(context), directory, owners, nodes });
-        let follow = |interval| {
-            let context = &topology.context;
-            context.runtime.spawn(follow(Arc::downgrade(&topology), context.clone(), interval));
-        };
+        let (weak, context) = (Arc::downgrade(&topology), topology.context.clone());
+        let runtime = &topology.context.runtime;
         match &topology.directory {
             Directory::Fixed(server) => topology.adopt(vec![(ALL_SLOTS, server.clone())]),
-            Directory::Cluster { .. } => follow(CLUSTER_REFRESH),
-            Directory::Sentinels(_) => follow(SENTINEL_REFRESH),
+            Directory::Cluster { .. } => {
+                drop(runtime.spawn(follow(weak, context, CLUSTER_REFRESH)))
+            }
+            Directory::Sentinels(sentinels) => {
+                runtime.spawn(follow_sentinels(weak, context, sentinels.clone()));
+            }
         }
         topology
     }
@@ -70,11 +73,6 @@ impl Topology {
             try_join_all(slots.map(|slot| node.link.probe(slot))).await?;
         }
         Ok(())
-    }
-
-    /// False if the owner of the job's slot is away or unknown.
-    pub(super) fn submit(&self, job: Job) -> bool {
-        self.with_owner(job.call.slot, |node| node.submit(job)) == Some(true)
     }
 
     pub(super) fn is_up(&self, slot: u16) -> bool {
@@ -96,22 +94,6 @@ impl Topology {
         missing_slots(&owners) == 0 && owners.iter().all(|(_, it)| it.link.serves_all_its_slots())
     }
 
-    /// The node at `host:port`, to which the server `from` has sent a call in `slot`.
-    pub(super) fn redirected(
-        self: &Arc<Self>,
-        from: &Endpoint,
-        (address, slot): (&str, u16),
-        is_asking: bool,
-    ) -> Option<Arc<Node>> {
-        if !is_asking {
-            self.context.owners_changed.notify_one();
-        }
-        let (host, port) = address.rsplit_once(':')?;
-        let server = from.sibling(host, port.parse().ok()?);
-        let mut nodes = unpoisoned(self.nodes.lock());
-        Some(self.node(&mut nodes, server, slot))
-    }
-
     fn node(
         self: &Arc<Self>,
         nodes: &mut Vec<Arc<Node>>,
@@ -122,7 +104,7 @@ impl Topology {
         {
             return known.clone();
         }
-        let node = Arc::new(Node::start(server, slot, &self.context, Arc::downgrade(self)));
+        let node = Arc::new(Node::start(server, slot, &self.context, Arc::<Self>::downgrade(self)));
         nodes.push(node.clone());
         node
     }
@@ -163,10 +145,62 @@ impl Topology {
     }
 }
 
+impl Router for Topology {
+    fn submit(&self, job: Job) -> bool {
+        self.with_owner(job.call.slot, |node| node.submit(job)) == Some(true)
+    }
+
+    fn redirected(
+        self: Arc<Self>,
+        from: &Endpoint,
+        (address, slot): (&str, u16),
+        is_asking: bool,
+    ) -> Option<Arc<Node>> {
+        if !is_asking {
+            self.context.owners_changed.notify_one();
+        }
+        let (host, port) = address.rsplit_once(':')?;
+        let server = from.sibling(host, port.parse().ok()?);
+        let mut nodes = unpoisoned(self.nodes.lock());
+        Some(self.node(&mut nodes, server, slot))
+    }
+}
+
 impl Drop for Topology {
     fn drop(&mut self) {
         // Lets `follow` end.
         self.context.owners_changed.notify_one();
+    }
+}
+
+/// Follows the primary until the store is dropped, and leaves it the moment that a Sentinel
+/// announces another: the old one still takes writes, and they would be lost.
+async fn follow_sentinels(
+    topology: Weak<Topology>,
+    context: Arc<StoreContext>,
+    sentinels: Arc<Sentinels>,
+) {
+    let (sender, mut failovers) = mpsc::unbounded_channel();
+    let switch = async {
+        loop {
+            // An announcement ends the round of questions, whose answers may be older than it.
+            let Failover { from, to } = tokio::select! {
+                biased;
+                Some(failover) = failovers.recv() => failover,
+                () = follow(topology.clone(), context.clone(), SENTINEL_REFRESH) => return,
+            };
+            let Some(topology) = topology.upgrade() else { return };
+            // A Sentinel that lags may announce a failover that is long past.
+            if topology.with_owner(0, |it| it.link.endpoint.address() == from.address())
+                == Some(true)
+            {
+                topology.adopt(vec![(ALL_SLOTS, to)]);
+            }
+        }
+    };
+    tokio::select! {
+        () = switch => {}
+        () = sentinels.listen(context.patience(), |failover| _ = sender.send(failover)) => {}
     }
 }
 
