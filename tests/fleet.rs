@@ -114,8 +114,8 @@ fn tiers_and_own_policies_are_split_together() {
     );
 }
 
-/// The rankings come from a separate implementation of the rule in `docs/fleet.md`. A release that
-/// changed one would split keys between old and new instances.
+/// The rankings come from a separate implementation of the rule in `docs/redis-format.md`. A
+/// release that changed one would split keys between old and new instances.
 #[test]
 fn routing_is_pinned() {
     fn ranking(key: &(impl StableKey + ?Sized)) -> String {

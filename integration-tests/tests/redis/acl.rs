@@ -9,7 +9,7 @@ use redis::Value;
 
 use crate::{PATIENT, Server, cluster, limiter, sentinel};
 
-const MANUAL: &str = include_str!("../../../docs/redis-deployments.md");
+const MANUAL: &str = include_str!("../../../docs/redis-format.md");
 
 /// The rules in the manual's row for `place`.
 fn rules(place: &str) -> &'static str {
@@ -76,7 +76,7 @@ async fn they_suffice_on_one_server_in_any_database() {
 }
 
 #[tokio::test]
-async fn the_rules_of_release_0_1_still_suffice() {
+async fn the_rules_of_earlier_releases_still_suffice() {
     let server = Server::start();
     server.run(
         "ACL SETUSER app on >secret ~dripgate:* +eval +evalsha +time +mget +set +del +lindex \

@@ -194,6 +194,7 @@ async fn every_fallback_keeps_the_blocks_that_it_knows() {
         }
     }
     let share = &instances[0];
+    share.set_instances(1).unwrap();
     assert!(share.check_n("new", 2).await.is_allowed());
     assert_eq!(share.check("new").await.retry_after(), Some(HOUR));
     clock.advance(HOUR - SECOND);

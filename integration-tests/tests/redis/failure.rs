@@ -256,7 +256,7 @@ async fn each_fallback_decides_as_chosen() {
     share.acquire("key", 6).await.unwrap().refund();
     assert_eq!(admitted(&share).await, 10);
     share.set_instances(2).unwrap();
-    assert_eq!(admitted(&share).await, 0);
+    assert_eq!(admitted(&share).await, 1);
     share.acquire("other", 1).await.unwrap().settle(21);
     assert!(!share.peek("other").await.is_allowed());
     assert_eq!(share.check_n("new", 42).await.outcome(), Outcome::Unavailable);

@@ -10,12 +10,12 @@ use dripgate::{AddressKey, ManualClock, Outcome, Tiers};
 use crate::{Server, eventually, limiter, policy, store, store_on};
 
 /// From `printf alice | sha256sum`.
-const ALICE: &str = "dripgate:v1:{2bd806c97f0e00af1a1fc3328fa763a9}";
-const NOW: u64 = 1_800_000_030_000_500;
-const MINUTE_OPENED: u64 = 1_800_000_000_000_000;
+pub const ALICE: &str = "dripgate:v1:{2bd806c97f0e00af1a1fc3328fa763a9}";
+pub const NOW: u64 = 1_800_000_030_000_500;
+pub const MINUTE_OPENED: u64 = 1_800_000_000_000_000;
 
-/// A policy, the end of its key's name, and the fields after the life once 3 have been charged.
-const PINNED: [(&str, &str, &[u64]); 5] = [
+/// A policy, the end of its key's name, and the fields after the generation once 3 have been charged.
+pub const PINNED: [(&str, &str, &[u64]); 5] = [
     ("10/min", "b", &[NOW, 1_024, 6_144_000_000, 3, 0, 3, 0, 0]),
     ("fixed-window 10/min", "w60000000", &[MINUTE_OPENED, 3]),
     ("fixed-window 10/min from-first", "f60000000", &[NOW - 500, 3]),
@@ -23,11 +23,11 @@ const PINNED: [(&str, &str, &[u64]); 5] = [
     ("sliding-log 10/min", "l60000000", &[NOW, 0, 3]),
 ];
 
-fn doubles(fields: &[u64]) -> Vec<u8> {
+pub fn doubles(fields: &[u64]) -> Vec<u8> {
     fields.iter().flat_map(|field| (*field as f64).to_le_bytes()).collect()
 }
 
-async fn store_at_now(server: &Server) -> (RedisStore, ManualClock) {
+pub async fn store_at_now(server: &Server) -> (RedisStore, ManualClock) {
     let clock = ManualClock::new();
     clock.set(Duration::from_micros(NOW));
     (store_on(server, &clock).await, clock)
@@ -66,7 +66,8 @@ async fn version_1_names_every_kind_of_key_and_tier() {
     assert_tag(&server, address("::ffff:192.0.2.1"), "37fcff24bf62035b2b08020afc08b4fe").await;
     assert_tag(&server, address("2001:db8::7"), "b22e912162f83195c2043c77ed6a9509").await;
 
-    let tiers = Tiers::new("free plan", policy("1/d"));
+    let file = "default = 'free plan'\nkeep_usage = false\n[tiers]\n'free plan' = '1/d'";
+    let tiers = toml::from_str(file).unwrap();
     let limiter = RedisTieredLimiter::<str>::new(&store(&server).await, "api", tiers).unwrap();
     assert!(limiter.check("alice").await.is_allowed());
     let own = |tiers: &mut Tiers<String>| _ = tiers.assign_policy("alice", policy("2/d"));
@@ -113,19 +114,18 @@ async fn version_1_keeps_fractions_refunds_and_history_in_their_places() {
 }
 
 #[tokio::test]
-async fn version_1_has_calendars_turns_and_plans() {
+async fn version_1_has_calendars_turns_and_lists_of_shapes() {
     let server = Server::start();
     let (store, _) = store_at_now(&server).await;
     let stored = |end: &str| server.command::<Vec<u8>>(&["GET", &format!("{ALICE}:{end}")]);
-    let tiers = Tiers::new("free", policy("10/day in Europe/Paris"));
-    let daily = RedisTieredLimiter::<str>::builder(&store, "daily", tiers).keep_usage();
-    assert!(daily.build().unwrap().check_n("alice", 3).await.is_allowed());
+    let daily = limiter(&store, "daily", "1/s");
+    assert!(daily.under(policy("10/day in Europe/Paris")).check_n("alice", 3).await.is_allowed());
     // It is 09:00 in Paris.
     let (shape, ends) = ("k86400000000.Europe%2FParis", MINUTE_OPENED + 15 * 3_600_000_000);
     assert_eq!(stored(&format!("daily:{shape}"))[9..], doubles(&[ends - 86_400_000_000, 3]));
     assert_eq!(
-        stored("daily:plan"),
-        [&[1], &doubles(&[2 * ends - NOW])[..], shape.as_bytes()].concat()
+        stored("daily:shapes"),
+        [&[1], &doubles(&[2 * ends - NOW])[..], shape.as_bytes(), &[0]].concat()
     );
 
     let bucket = limiter(&store, "api", "10/min");
@@ -242,8 +242,8 @@ async fn instances_that_disagree_on_a_bucket_share_its_debt() {
             admitted += instance.take_up_to("alice", u64::MAX).await;
         }
     }
-    // Half of the hour refilled at each rate.
-    assert_eq!(admitted, 505);
+    // The slower instance is always refused, so it never converts the debt.
+    assert_eq!(admitted, 1_000);
 }
 
 #[tokio::test]

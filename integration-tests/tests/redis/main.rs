@@ -6,9 +6,11 @@ mod blocks;
 mod busy;
 mod cluster;
 mod coverage;
+mod credentials;
 mod failure;
 mod format;
 mod handover;
+mod heartbeat;
 mod layer;
 mod leased;
 mod limits;
@@ -24,6 +26,7 @@ mod server;
 mod sharded;
 mod tls;
 mod turns;
+mod upgrade;
 mod waiting;
 
 use std::time::{Duration, Instant};
@@ -40,8 +43,9 @@ fn policy(text: &str) -> Policy {
     text.parse().unwrap()
 }
 
+/// Tests make many under one name, so each is told that it has the whole limit in an outage.
 fn limiter(store: &RedisStore, name: &str, text: &str) -> RedisLimiter<str> {
-    RedisLimiter::builder(store, name, policy(text)).max_keys(64).build().unwrap()
+    RedisLimiter::builder(store, name, policy(text)).instances(1).build().unwrap()
 }
 
 /// A store on the server's own clock.

@@ -50,7 +50,7 @@ async fn an_exhausted_key_is_still_refused_and_for_as_long() {
     for text in EVERY_ALGORITHM.iter().chain(&["1000/30d", "1000/month"]) {
         for block in [None, Some(5)] {
             let name = format!("{text} {block:?}");
-            let builder = RedisLimiter::<str>::builder(&store, &name, policy(text)).max_keys(8);
+            let builder = RedisLimiter::<str>::builder(&store, &name, policy(text)).instances(1);
             let ours = block.into_iter().fold(builder, |it, block| it.leased(block));
             let burst = policy(text).burst();
             assert!(limiter(&store, &name, text).charge("key", burst).await.is_allowed());
@@ -153,7 +153,9 @@ async fn receipts_and_groups_leave_only_their_true_cost() {
         assert!(ours.peek_n("key", 7).await.is_degraded());
         early.settle(30);
         for actual in [4, 10] {
-            ours.acquire("key", 8).await.into_iter().for_each(|receipt| receipt.settle(actual));
+            if let Ok(receipt) = ours.acquire("key", 8).await {
+                receipt.settle(actual);
+            }
         }
         assert!(!check_all([ours.limit("key"), tight.limit("key")], 2).await.is_allowed());
         reopen(&server, &store).await;
@@ -228,7 +230,7 @@ async fn a_change_of_instances_leaves_each_share_as_full_as_it_was() {
             let mut tiers = Tiers::new("free", policy(text));
             tiers.set_tier_policy("paid", policy(text)).assign("listed", "paid");
             tiers.assign_policy("own", policy(text));
-            let builder = RedisTieredLimiter::<str>::builder(&store, &name, tiers);
+            let builder = RedisTieredLimiter::<str>::builder(&store, name + " in tiers", tiers);
             let tiered = builder.instances(from).build().unwrap();
             for key in ["any", "listed", "own"] {
                 assert!(keyed.check_n(key, cost).await.is_allowed());
@@ -297,16 +299,21 @@ async fn blocks_that_began_in_an_outage_reach_the_fleet() {
 }
 
 #[tokio::test]
-async fn a_flood_of_keys_leaves_no_more_than_max_keys_to_send() {
+async fn a_flood_of_keys_is_refused_once_there_is_no_room_and_none_is_forgotten() {
     let (server, _, store) = start().await;
-    let limiter = limiter(&store, "api", "10/d");
+    let builder = |name| RedisLimiter::<str>::builder(&store, name, policy("10/d"));
+    let limiters = [builder("fixed").max_keys(64), builder("grows")].map(|it| it.build().unwrap());
     shut(&server);
-    assert_eq!(admitted(&limiter, "first", 20).await, 10);
-    for key in 0..2_000 {
-        assert_eq!(admitted(&limiter, &key.to_string(), 1).await, 1);
+    for (limiter, room) in limiters.iter().zip([64, 5_000]) {
+        for key in 0..5_000 {
+            let due = if key < room { Outcome::Allowed } else { Outcome::TableFull };
+            assert_eq!(limiter.check_n(&key.to_string(), 10).await.outcome(), due);
+        }
+        for key in 0..room {
+            assert_eq!(limiter.check(&key.to_string()).await.outcome(), Outcome::Limited);
+        }
     }
     reopen(&server, &store).await;
     store.flush().await;
-    assert!(server.keys().len() <= 64);
-    assert_eq!(used(&limiter, "first").await, 10);
+    assert_eq!(server.keys().len(), 5_064);
 }

@@ -1,12 +1,12 @@
-//! Usage that follows a key from plan to plan, in a fleet of two.
+//! A key has one count for each shape of policy, whatever plan it has.
 
 use std::time::Duration;
 
-use dripgate::fleet::{RedisStore, RedisTieredLimiter, check_all};
+use dripgate::fleet::{RedisLimiter, RedisStore, RedisTieredLimiter, check_all};
 use dripgate::{ErrorKind, ManualClock, Policy, TieredLimiter, Tiers, set_all_tiers};
 
 use crate::arithmetic::clock_at;
-use crate::{Server, eventually, policy, store_on};
+use crate::{Server, eventually, limiter, policy, store_on};
 
 const KINDS: [&str; 6] = [
     "N/h",
@@ -17,6 +17,7 @@ const KINDS: [&str; 6] = [
     "N/month",
 ];
 const KEY: &str = "alice";
+const DAY: Duration = Duration::from_secs(86_400);
 const MINUTE: Duration = Duration::from_secs(60);
 
 fn of(kind: &str, count: u64) -> Policy {
@@ -24,9 +25,8 @@ fn of(kind: &str, count: u64) -> Policy {
 }
 
 fn tiers(free: Policy, pro: Policy) -> Tiers<String> {
-    let small = |policy| dripgate::Tier::new(policy).max_keys(8);
-    let mut tiers = Tiers::new("free", small(free));
-    tiers.set_tier("pro", small(pro));
+    let mut tiers = Tiers::new("free", free);
+    tiers.set_tier_policy("pro", pro);
     tiers
 }
 
@@ -40,10 +40,12 @@ struct Fleet([RedisTieredLimiter<str>; 2]);
 
 impl Fleet {
     fn new(store: &RedisStore, free: Policy, pro: Policy, keeps_usage: bool) -> Self {
+        let file = format!(
+            "default = 'free'\nkeep_usage = {keeps_usage}\n[tiers]\nfree = '{free}'\npro = '{pro}'"
+        );
+        let tiers = if keeps_usage { tiers(free, pro) } else { toml::from_str(&file).unwrap() };
         Self([(); 2].map(|()| {
-            let builder =
-                RedisTieredLimiter::builder(store, format!("{free} {pro}"), tiers(free, pro));
-            if keeps_usage { builder.keep_usage() } else { builder }.build().unwrap()
+            RedisTieredLimiter::new(store, format!("{free} {pro}"), tiers.clone()).unwrap()
         }))
     }
 
@@ -77,8 +79,9 @@ async fn usage_follows_a_bonus_a_reload_a_block_and_a_change_of_plan() {
         assert_eq!(fleet.0[1].check_n(KEY, 20).await.remaining(), 130, "{kind}");
         for between in [Policy::blocked(), Policy::unlimited()] {
             fleet.edit(|tiers| tiers.assign_policy(KEY, between));
-            fleet.0[1].credit(KEY, 5).await.unwrap();
+            _ = fleet.0[1].charge(KEY, 5).await;
             reload();
+            fleet.0[1].credit(KEY, 5).await.unwrap();
         }
         assert_eq!(fleet.used().await, 910, "{kind}");
         fleet.edit(|tiers| tiers.unassign(KEY));
@@ -89,122 +92,157 @@ async fn usage_follows_a_bonus_a_reload_a_block_and_a_change_of_plan() {
 }
 
 #[tokio::test]
-async fn no_round_trip_between_any_two_kinds_gains_or_loses() {
+async fn another_shape_is_another_count_and_a_receipt_settles_on_its_own() {
     let (_server, _, store) = start().await;
-    for (free, pro) in KINDS.into_iter().flat_map(|free| KINDS.map(|pro| (free, pro))) {
+    let pairs = KINDS.into_iter().flat_map(|free| KINDS.map(|pro| (free, pro)));
+    for (free, pro) in pairs.filter(|(free, pro)| free != pro) {
         let fleet = Fleet::new(&store, of(free, 100), of(pro, 1_000), true);
-        let receipt = fleet.0[1].acquire(KEY, 30).await.unwrap();
+        let [more, less] = [fleet.0[1].acquire(KEY, 30).await, fleet.0[1].acquire(KEY, 30).await];
         fleet.edit(|tiers| tiers.assign(KEY, "pro"));
-        assert_eq!(fleet.used().await, 30, "{free} to {pro}");
-        receipt.settle(40);
-        store.flush().await;
-        fleet.spend(860).await;
-        for _ in 0..2 {
-            fleet.edit(|tiers| tiers.unassign(KEY));
-            assert!(!fleet.0[0].check(KEY).await.is_allowed(), "{pro} to {free}");
-            fleet.edit(|tiers| tiers.assign(KEY, "pro"));
-            assert_eq!(fleet.used().await, 900, "{pro} to {free} and back");
-        }
-        fleet.0[0].reset(KEY).await.unwrap();
+        fleet.spend(900).await;
+        less.unwrap().settle(5);
+        more.unwrap().settle(40);
+        assert_eq!(fleet.used().await, 900, "{free} to {pro}");
         fleet.edit(|tiers| tiers.unassign(KEY));
-        assert_eq!(fleet.used().await, 0, "{pro} to {free}");
-    }
-}
-
-#[tokio::test]
-async fn a_short_period_neither_washes_usage_away_nor_gets_it_twice() {
-    let (_server, clock, store) = start().await;
-    let fleet = Fleet::new(&store, policy("10/s"), policy("1000/month"), true);
-    fleet.edit(|tiers| tiers.assign(KEY, "pro"));
-    fleet.spend(400).await;
-    for (instance, used) in fleet.0.iter().zip([10, 0]) {
-        instance.update_tiers(|tiers| _ = tiers.unassign(KEY)).unwrap();
-        assert_eq!(instance.peek(KEY).await.used(), used);
-        clock.advance(MINUTE);
-    }
-    fleet.edit(|tiers| tiers.assign(KEY, "pro"));
-    assert_eq!(fleet.used().await, 400);
-}
-
-#[tokio::test]
-async fn instances_that_disagree_share_one_count_in_groups_too() {
-    let (_server, _, store) = start().await;
-    let other = crate::limiter(&store, "other", "1000/d");
-    for pro in ["fixed-window 20/h", "sliding-log 20/d"] {
-        let fleet = Fleet::new(&store, policy("fixed-window 20/h"), policy(pro), true);
-        fleet.0[1].update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
-        let mut admitted = 0;
-        for instance in fleet.0.iter().cycle().take(50) {
-            let decision = check_all([other.limit(pro), instance.limit(KEY)], 1).await.decision();
-            assert!(!decision.is_degraded());
-            admitted += u64::from(decision.is_allowed());
-        }
-        assert_eq!((admitted, other.peek(pro).await.used()), (20, 20), "{pro}");
-    }
-}
-
-#[tokio::test]
-async fn every_key_follows_a_change_of_algorithm_and_a_restart() {
-    let (_server, _, store) = start().await;
-    let build = |text| {
-        let file = format!("default = 'free'\nkeep_usage = true\n[tiers]\nfree = '{text}'");
-        RedisTieredLimiter::<str>::new(&store, "api", toml::from_str(&file).unwrap()).unwrap()
-    };
-    let limiter = build("100/d");
-    assert!(limiter.check_n(KEY, 60).await.is_allowed());
-    limiter.update_tiers(|tiers| _ = tiers.set_tier_policy("free", policy("100/month"))).unwrap();
-    assert_eq!(limiter.check(KEY).await.used(), 61);
-    assert_eq!(build("sliding-log 200/h").check(KEY).await.used(), 62);
-    let error = limiter.set_tiers(Tiers::new("free", policy("100/month"))).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::CannotCarryOver);
-}
-
-#[tokio::test]
-async fn turning_it_on_takes_over_what_was_stored_by_tier() {
-    let (_server, clock, store) = start().await;
-    for (kind, moves) in KINDS.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
-        let (free, pro) = (of(kind, 100), of(kind, 200 + u64::from(moves)));
-        Fleet::new(&store, free, pro, false).spend(90).await;
-        let fleet = Fleet::new(&store, free, pro, true);
-        if moves {
-            fleet.edit(|tiers| tiers.assign(KEY, "pro"));
-        }
-        assert_eq!(fleet.used().await, 90, "{kind}");
+        assert_eq!(fleet.used().await, 45, "{free} to {pro} and back");
         fleet.0[0].reset(KEY).await.unwrap();
-        clock.advance(MINUTE);
-        assert_eq!(fleet.used().await, 0, "{kind}");
+        assert_eq!(fleet.0[1].in_tier("pro").peek(KEY).await.used(), 0, "{free} and {pro}");
     }
 }
 
 #[tokio::test]
-async fn a_move_by_every_instance_counts_once() {
+async fn a_month_is_over_when_a_key_returns_from_a_yearly_plan() {
+    let (_server, clock, store) = start().await;
+    let fleet = Fleet::new(&store, policy("1000/month"), policy("50k/year in UTC"), true);
+    fleet.spend(1_000).await;
+    fleet.edit(|tiers| tiers.assign(KEY, "pro"));
+    fleet.spend(2_000).await;
+    clock.advance(120 * DAY);
+    fleet.edit(|tiers| tiers.unassign(KEY));
+    assert_eq!(fleet.used().await, 0);
+}
+
+#[tokio::test]
+async fn a_credit_reaches_what_was_used_in_a_tier_that_the_caller_named() {
     let (_server, _, store) = start().await;
-    for (index, free) in KINDS.into_iter().enumerate() {
-        for (pro, keeps) in
-            [free, KINDS[(index + 1) % 6]].into_iter().flat_map(|it| [(it, false), (it, true)])
-        {
-            let fleet = Fleet::new(&store, of(free, 100), of(pro, 1_000 + u64::from(keeps)), keeps);
-            assert!(fleet.0[0].in_tier("free").check_n(KEY, 60).await.is_allowed());
-            for (instance, used) in fleet.0.iter().zip([65, 70]) {
-                instance.move_key(KEY, "free", "pro").await.unwrap();
-                assert_eq!(
-                    instance.in_tier("pro").check_n(KEY, 5).await.used(),
-                    used,
-                    "{free} to {pro}"
-                );
+    let fleet = Fleet::new(&store, policy("1000/month"), policy("100k/month"), true);
+    assert!(fleet.0[0].in_tier("pro").check_n(KEY, 90_000).await.is_allowed());
+    fleet.0[1].credit(KEY, 1_000).await.unwrap();
+    assert_eq!(fleet.used().await, 89_000);
+}
+
+#[tokio::test]
+async fn changing_plans_back_and_forth_gives_the_larger_limit_once() {
+    let (_server, _, store) = start().await;
+    let other = limiter(&store, "other", "1M/d");
+    for kind in KINDS {
+        let (api, mut admitted) = (limiter(&store, kind, "1/s"), 0);
+        for count in [1_000, 5_000].repeat(10) {
+            let plan = api.under(of(kind, count));
+            while check_all([other.limit(kind), plan.limit(KEY)], 500).await.is_allowed() {
+                admitted += 500;
             }
-            fleet.0[0].move_key(KEY, "pro", "free").await.unwrap();
-            assert_eq!(fleet.0[1].in_tier("free").peek(KEY).await.used(), 70, "{pro} to {free}");
-            let error = fleet.0[0].move_key(KEY, "free", "gold").await.unwrap_err();
-            assert!(error.to_string().contains(r#""gold" is not defined"#), "{error}");
         }
+        assert_eq!((admitted, other.peek(kind).await.used()), (5_000, 5_000), "{kind}");
+        assert_eq!(api.under(of(kind, 5_150)).take_up_to(KEY, 999).await, 150, "{kind}");
     }
+}
+
+#[tokio::test]
+async fn a_bucket_takes_a_faster_rate_from_a_refusal_and_a_slower_one_only_with_a_charge() {
+    let (_server, clock, store) = start().await;
+    let api = limiter(&store, "api", "1000/day");
+    assert!(api.check_n("up", 1_000).await.is_allowed());
+    let fast = api.under(policy("100/s"));
+    assert!(!fast.peek("up").await.is_allowed());
+    clock.advance(MINUTE);
+    let wait = fast.check("up").await.retry_after().unwrap();
+    assert_eq!(wait.as_secs(), 9, "the peek must not have converted it");
+    clock.advance(wait);
+    assert!(fast.check("up").await.is_allowed());
+
+    assert!(api.under(policy("1M/day")).check_n("down", 1_000_000).await.is_allowed());
+    let slow = api.under(policy("100/day"));
+    assert!(slow.check_n("down", 0).await.is_allowed());
+    let wait = slow.check("down").await.retry_after().unwrap();
+    assert!(wait < DAY);
+    clock.advance(wait - Duration::from_micros(1));
+    assert!(!slow.check("down").await.is_allowed());
+    clock.advance(Duration::from_micros(1));
+    assert_eq!(slow.check("down").await.reset_after(), DAY);
+}
+
+#[tokio::test]
+async fn a_reset_reaches_counts_of_shapes_that_its_instance_has_never_seen() {
+    let (server, _, store) = start().await;
+    let leased = RedisLimiter::<str>::builder(&store, "api", policy("1/s")).leased(10);
+    let (one, two) = (leased.build().unwrap(), limiter(&store, "api", "1/s"));
+    for resetter in [&two, &one] {
+        for kind in KINDS {
+            assert!(one.under(of(kind, 5)).charge(KEY, 5).await.is_allowed(), "{kind}");
+        }
+        resetter.reset(KEY).await.unwrap();
+        assert!(matches!(&server.keys()[..], [only] if only.ends_with(":shapes")));
+    }
+    let monthly = one.under(policy("5/month"));
+    assert!(monthly.check_n(KEY, 5).await.is_allowed() && !monthly.check(KEY).await.is_allowed());
+    one.reset(KEY).await.unwrap();
+    assert!(monthly.check(KEY).await.is_allowed());
+}
+
+#[tokio::test]
+async fn a_given_policy_that_the_script_cannot_keep_is_left_to_the_fallback() {
+    let (_server, _, store) = start().await;
+    let api = limiter(&store, "api", "1/s");
+    let inexact = api.under(policy("fixed-window 1/1500ns"));
+    let decisions = [inexact.check(KEY).await, inexact.check(KEY).await];
+    assert_eq!(
+        decisions.map(|it| (it.is_allowed(), it.is_degraded())),
+        [(true, true), (false, true)]
+    );
+    assert!(store.last_error().unwrap().to_string().contains("whole number of microseconds"));
+}
+
+#[tokio::test]
+async fn without_keep_usage_each_tier_counts_alone_and_a_move_counts_once() {
+    let (server, _, store) = start().await;
+    for kind in KINDS {
+        let fleet = Fleet::new(&store, of(kind, 100), of(kind, 1_000), false);
+        assert!(fleet.0[0].in_tier("free").check_n(KEY, 60).await.is_allowed());
+        assert_eq!(fleet.0[0].in_tier("pro").check_n(KEY, 7).await.used(), 7, "{kind}");
+        for (instance, used) in fleet.0.iter().zip([72, 77]) {
+            instance.move_key(KEY, "free", "pro").await.unwrap();
+            assert_eq!(instance.in_tier("pro").check_n(KEY, 5).await.used(), used, "{kind}");
+        }
+        assert_eq!(fleet.0[1].check(KEY).await.used(), 1, "{kind}");
+        let error = fleet.0[0].move_key(KEY, "free", "gold").await.unwrap_err();
+        assert!(error.to_string().contains(r#""gold" is not defined"#), "{error}");
+        fleet.0[0].reset(KEY).await.unwrap();
+        assert_eq!(server.keys(), [""; 0], "{kind}");
+    }
+}
+
+#[tokio::test]
+async fn only_replace_tiers_changes_a_tiers_shape() {
+    let (_server, _, store) = start().await;
+    let fleet = Fleet::new(&store, policy("100/d"), policy("1/s"), true);
+    fleet.spend(60).await;
+    let (limiter, monthly) = (&fleet.0[0], tiers(policy("100/month"), policy("1/s")));
+    let edited =
+        limiter.update_tiers(|tiers| _ = tiers.set_tier_policy("free", policy("100/month")));
+    for result in [edited, limiter.set_tiers(monthly.clone())] {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::CannotCarryOver);
+    }
+    assert_eq!(fleet.used().await, 60);
+    limiter.replace_tiers(monthly).unwrap();
+    assert_eq!(limiter.check(KEY).await.used(), 1);
 }
 
 #[tokio::test]
 async fn a_move_during_an_outage_gains_nothing() {
     let (server, _, store) = start().await;
     let fleet = Fleet::new(&store, policy("100/month"), policy("150/month"), true);
+    fleet.0[0].set_instances(1).unwrap();
     fleet.spend(60).await;
     server.run("ACL SETUSER default -eval -evalsha");
     assert_eq!(fleet.0[0].take_up_to(KEY, 999).await, 40);

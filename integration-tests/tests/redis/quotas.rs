@@ -29,8 +29,12 @@ async fn calendars_and_credits_equal_the_engines() {
                 0 => assert_same(shared.charge(key, cost).await, local.charge(key, cost), &context),
                 1 => _ = (shared.credit(key, cost / 2).await.unwrap(), local.credit(key, cost / 2)),
                 2 => {
-                    shared.acquire(key, cost).await.into_iter().for_each(|it| it.settle(3));
-                    local.acquire(key, cost).into_iter().for_each(|it| it.settle(3));
+                    if let (Ok(shared), Ok(local)) =
+                        (shared.acquire(key, cost).await, local.acquire(key, cost))
+                    {
+                        shared.settle(3);
+                        local.settle(3);
+                    }
                 }
                 _ => {
                     assert_same(shared.check_n(key, cost).await, local.check_n(key, cost), &context)

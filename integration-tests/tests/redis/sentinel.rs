@@ -109,6 +109,31 @@ async fn a_replaced_primary_is_left_though_it_still_takes_writes() {
 }
 
 #[tokio::test]
+async fn no_charge_goes_to_the_old_primary_once_the_sentinel_has_named_the_new() {
+    let [primary, replica, sentinel] = group().await;
+    primary.run("ACL SETUSER default -slaveof -replicaof");
+    let api = limiter(&through(&[&sentinel]).connect().await.unwrap(), "api", AMPLE);
+    let subscribers = || sentinel.command::<String>(&["CLIENT", "LIST"]).matches(" sub=2 ").count();
+    eventually("the store listens", async || subscribers() == 1).await;
+    // So only the announcement can tell the store, however slowly this test runs.
+    sentinel.run("ACL SETUSER default -sentinel|master");
+    sentinel.run("SENTINEL FAILOVER limits");
+    eventually("the new primary is named", async || {
+        let (_, port): (String, u16) =
+            sentinel.command(&["SENTINEL", "GET-MASTER-ADDR-BY-NAME", "limits"]);
+        port == replica.port
+    })
+    .await;
+    // Lets the runtime read the announcement, which arrived before that answer.
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    for _ in 0..20 {
+        assert!(!api.check("key").await.is_degraded());
+    }
+    assert_eq!(primary.keys(), [""; 0]);
+    assert_eq!(charged(&api, "key").await, 20);
+}
+
+#[tokio::test]
 async fn one_sentinel_is_enough_to_start_and_none_to_go_on() {
     let primary = Server::start();
     let (mut dead, frozen) = (start_with("--sentinel"), start_with("--sentinel"));

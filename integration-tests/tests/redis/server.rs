@@ -65,6 +65,12 @@ fn spawn(port: u16, directory: &Path, options: &[String]) -> Child {
     })
 }
 
+fn is_background(key: &[u8]) -> bool {
+    ["}:probe", ":instances", ":block-changes", ":block-ends"]
+        .iter()
+        .any(|end| key.ends_with(end.as_bytes()))
+}
+
 impl Server {
     pub fn start() -> Self {
         Self::start_with(Vec::new)
@@ -136,10 +142,10 @@ impl Server {
         self.command::<()>(&line.split(' ').collect::<Vec<_>>());
     }
 
-    /// The names of the limiters' keys, in order.
+    /// The names of the limiters' keys, in order, without those of probes and heartbeats.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.command(&["KEYS", "*"]);
-        keys.retain(|key| !key.ends_with("}:probe"));
+        keys.retain(|key| !is_background(key.as_bytes()));
         keys.sort();
         keys
     }
@@ -158,13 +164,16 @@ impl Server {
         self.run("SLOWLOG RESET");
     }
 
-    /// How many scripts have run. Probes are left out, since a slow test sees more of them.
+    /// How many scripts have run. Probes and heartbeats are left out, since a slow test sees more.
     pub fn scripts(&self) -> usize {
         let entries: Vec<Vec<Value>> = self.command(&["SLOWLOG", "GET", "100000"]);
         let commands = entries.into_iter().map(|mut entry| from_redis_value(entry.remove(3)));
         commands
             .map(Result::<Vec<Vec<u8>>, _>::unwrap)
-            .filter(|words| words[0] == b"EVALSHA" && !words[3].ends_with(b"}:probe"))
+            .filter(|words| {
+                words[0] == b"EVALSHA"
+                    && !words[3..words.len() - 1].iter().all(|key| is_background(key))
+            })
             .count()
     }
 

@@ -2,7 +2,7 @@
 
 use tokio::sync::oneshot;
 
-use crate::fleet::redis::wire::script::Reply;
+use crate::fleet::redis::wire::Reply;
 
 /// One reply for each of the call's limits.
 pub(crate) type Answer = Result<Vec<Reply>, Undecided>;

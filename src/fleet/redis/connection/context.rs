@@ -68,7 +68,7 @@ impl StoreContext {
         self.keep(format!("Redis at {server}: {cause}{advice}"))
     }
 
-    pub(super) fn keep(&self, failure: String) -> Error {
+    pub(crate) fn keep(&self, failure: String) -> Error {
         let error = Error::new(ErrorKind::Unavailable, failure);
         *unpoisoned(self.last_error.lock()) = Some(error.clone());
         error

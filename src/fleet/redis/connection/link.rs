@@ -22,7 +22,7 @@ use super::endpoint::Endpoint;
 use super::probe::probe_call;
 use super::session::{BatchReply, Failure, Session};
 use crate::error::Error;
-use crate::fleet::redis::wire::script::ScriptCall;
+use crate::fleet::redis::wire::ScriptCall;
 
 /// Probing a quiet session keeps it open, and finds a dead one before a call does.
 const HEARTBEAT: Duration = Duration::from_secs(5);

@@ -18,7 +18,7 @@ use super::context::{Deployment, StoreContext};
 use super::endpoint::Endpoint;
 use super::link::Link;
 use super::session::{Failure, LateReply};
-use crate::fleet::redis::wire::script::ScriptCall;
+use crate::fleet::redis::wire::ScriptCall;
 
 /// Keeps one script under about a millisecond of the server's time.
 const MOST_CALLS: usize = 128;

@@ -15,8 +15,7 @@ use tokio::time::{Instant, timeout};
 use super::context::StoreContext;
 use super::endpoint::Endpoint;
 use super::silence::{timed_out, unless_silent, within};
-use crate::fleet::redis::wire::batch;
-use crate::fleet::redis::wire::script::{self, Replies, ScriptCall};
+use crate::fleet::redis::wire::{self, Replies, ScriptCall, batch};
 
 /// How long a script that timed out is still listened for.
 const LATEST_REPLY: Duration = Duration::from_secs(300);
@@ -180,19 +179,19 @@ impl Session {
         deadline: Instant,
     ) -> Cmd {
         let StoreContext { clock, .. } = &*self.context;
-        let own_time = clock.now() / 1_000;
+        let supplied_time = clock.is_manual().then(|| clock.now() / 1_000);
         let deadline = match self.server_time.load(Ordering::Relaxed) {
             0 => None,
             opened => Some(opened + self.micros(deadline)),
         };
         // Each `RandomState` is seeded anew.
         let random = ahash::RandomState::new().hash_one(0);
-        let mut records = script::header(own_time, clock.is_manual(), deadline, random);
+        let mut records = wire::header(supplied_time, deadline, random);
         let keys = batch::encode(calls, &mut records);
         let mut command = Cmd::with_capacity(keys.len() + 4, 96 * (keys.len() + 1) + records.len());
         match sends_source {
-            true => command.arg("EVAL").arg(&*script::SOURCE),
-            false => command.arg("EVALSHA").arg(&*script::DIGEST),
+            true => command.arg("EVAL").arg(&*wire::SOURCE),
+            false => command.arg("EVALSHA").arg(&*wire::DIGEST),
         };
         command.arg(keys.len()).arg(keys).arg(records);
         command

@@ -12,7 +12,7 @@ use super::link::{Handover, LONGEST_PAUSE};
 use super::node::{Job, Router};
 use super::topology::Topology;
 use crate::error::{Error, ErrorKind};
-use crate::fleet::redis::wire::script::ScriptCall;
+use crate::fleet::redis::wire::ScriptCall;
 use crate::sync::unpoisoned;
 
 /// A Redis or Valkey server, or a Cluster, for any number of limiters to share. Clones are cheap.

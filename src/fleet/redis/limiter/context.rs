@@ -1,19 +1,26 @@
 //! What all of one limiter's keys have in common.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering};
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 
 use arc_swap::ArcSwap;
+use tokio::sync::oneshot;
 
-use super::arrears::Arrears;
 use super::known_blocks::KnownBlocks;
 use super::lease::Leases;
+use super::local::{LocalCount, LocalShare};
 use super::per_key::PerKey;
+use super::plan::Plan;
+use super::unsent::Unsent;
 use super::wait::Queue;
-use crate::clock::Clock;
+use crate::decision::Decision;
 use crate::error::Error;
-use crate::fleet::Share;
-use crate::fleet::redis::connection::RedisStore;
-use crate::fleet::redis::wire::script::ScriptPolicy;
+use crate::fleet::redis::connection::{RedisStore, WhenOverloaded};
+use crate::fleet::redis::wire::names::{Tag, limiter_name, limiter_slot};
+use crate::fleet::redis::wire::{Reply, ScriptAction, ScriptCall, ScriptPolicy, SideKeys};
+use crate::fleet::{Share, StableKey};
 use crate::policy::Policy;
 
 /// What decides a call while the server is away. Every such decision
@@ -21,9 +28,8 @@ use crate::policy::Policy;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WhenAway {
-    /// This instance alone enforces its share of the limit, one part in
-    /// [`instances`](super::RedisBuilder::instances), starting from what the server last said of
-    /// the key.
+    /// This instance alone enforces its share of the limit, which is an equal part of what the
+    /// server last said that the key had left.
     #[default]
     LocalShare,
     /// Every call that the policy could ever hold is admitted.
@@ -37,40 +43,30 @@ pub(super) struct LimiterContext {
     pub store: RedisStore,
     pub name: String,
     pub when_away: WhenAway,
-    pub max_keys: usize,
+    /// Absent under `WhenAway::Refuse`.
+    pub local: Option<LocalShare>,
     pub leases: Option<Leases>,
     pub blocks: KnownBlocks,
-    pub arrears: Arrears,
+    pub unsent: Unsent,
     pub queues: PerKey<Queue>,
     /// How far the server's clock is ahead, once that has been more than a calendar window.
     /// Relaxed: a stale one costs a round trip.
     pub server_lead: AtomicI64,
     /// Nanoseconds; zero for none. A tier may have its own.
     pub block_when_limited: u64,
-    /// When the policy last changed. Relaxed: a call that races a change may date it either way.
-    pub changed_at: AtomicU64,
-    /// Relaxed: a call that races a change may size its block either way.
-    pub instances: AtomicU32,
-    /// Whether a key's usage follows it to another tier. Relaxed: a call that races the change may
-    /// count on either side of it.
-    pub keeps_usage: AtomicBool,
-    /// The shape of each tier that has one.
-    pub tier_shapes: ArcSwap<Vec<String>>,
+    /// The number that the user gave, or 0. Relaxed, as is the next: a call that races a change may
+    /// use either number.
+    pub given_instances: AtomicU32,
+    pub learned_instances: AtomicU32,
+    /// Each shape that the limiter's settings have named, with the tiers that had it. A count of
+    /// any other shape is listed on the server, so that `reset` finds it.
+    pub known_shapes: ArcSwap<BTreeMap<String, BTreeSet<Arc<str>>>>,
     pub hasher: ahash::RandomState,
 }
 
 impl LimiterContext {
     fn now(&self) -> u64 {
         self.store.context().clock.now()
-    }
-
-    pub(super) fn keeps_usage(&self) -> bool {
-        self.keeps_usage.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn set_keeping(&self, keeps_usage: bool, tier_shapes: Vec<String>) {
-        self.tier_shapes.store(tier_shapes.into());
-        self.keeps_usage.store(keeps_usage, Ordering::Relaxed);
     }
 
     pub(super) fn server_time(&self) -> u64 {
@@ -81,40 +77,118 @@ impl LimiterContext {
         self.server_lead.store(time.wrapping_sub(self.now()) as i64, Ordering::Relaxed);
     }
 
-    pub(super) fn instances(&self) -> u32 {
-        self.instances.load(Ordering::Relaxed)
+    pub(super) fn slot_of(&self, tag: Tag) -> u16 {
+        if self.store.is_sharded() { tag.slot() } else { 0 }
     }
 
-    pub(super) fn set_instances(&self, instances: u32) {
-        self.instances.store(instances, Ordering::Relaxed);
-    }
-
-    /// The clock for the local share, if the limiter has one.
-    pub(super) fn local_clock(&self) -> Option<Clock> {
-        (self.when_away != WhenAway::Refuse).then(|| self.store.context().clock.clone())
-    }
-
-    pub(super) fn mark_change(&self) {
-        self.changed_at.store(self.now(), Ordering::Relaxed);
-    }
-
-    pub(super) fn changed_at(&self) -> u64 {
-        self.changed_at.load(Ordering::Relaxed)
-    }
-
-    /// The smallest instance's part of `whole`, which must also be fit for the script.
-    ///
-    /// Where the burst is too small to split, each instance gets 1: a fallback has to decide somehow.
-    pub(super) fn local_share(&self, whole: Policy, instances: u32) -> Result<Policy, Error> {
-        ScriptPolicy::of(whole)?;
-        let share = Share::new(instances.saturating_sub(1), instances)?;
-        let (algorithm, enough) = (whole.algorithm(), whole.burst().max(instances.into()));
-        if algorithm.stores_nothing() || self.when_away == WhenAway::Admit {
-            return Ok(whole);
+    pub(super) fn instances(&self) -> u64 {
+        match self.given_instances.load(Ordering::Relaxed) {
+            0 => self.learned_instances.load(Ordering::Relaxed).into(),
+            given => given.into(),
         }
-        let count = if algorithm.is_bucket() { whole.count() } else { enough };
-        let raised = whole.with_numbers(count, whole.period_ns().into(), enough);
-        // A part slower than one a year is out of range, and the whole is then slow enough.
-        Ok(raised.and_then(|raised| share.of(raised)).unwrap_or(whole))
+    }
+
+    pub(super) fn set_instances(&self, instances: u32) -> Result<(), Error> {
+        Share::new(0, instances)?;
+        self.given_instances.store(instances, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn learn_instances(&self, count: u64) {
+        self.learned_instances.store(count.clamp(1, u32::MAX.into()) as u32, Ordering::Relaxed);
+    }
+
+    /// Notes the shapes of policies that are about to be in force, each with its tier if it has one.
+    pub(super) fn add_shapes<'a>(&self, policies: impl Iterator<Item = (Option<&'a str>, Policy)>) {
+        let mut known = BTreeMap::clone(&self.known_shapes.load());
+        for (tier, policy) in policies {
+            if let Ok(Some(script_policy)) = ScriptPolicy::of(policy) {
+                known.entry(script_policy.shape()).or_default().extend(tier.map(Arc::from));
+            }
+        }
+        self.known_shapes.store(known.into());
+    }
+
+    /// The decision, if the key's lease can give it: no lock, allocation or reference count.
+    #[inline(always)]
+    pub(super) fn spend_lease<K: StableKey + Hash + ?Sized>(
+        &self,
+        key: &K,
+        salt: u64,
+        burst: u64,
+        cost: u64,
+    ) -> Option<Decision> {
+        let leases = self.leases.as_ref()?;
+        if cost == 0
+            || cost > burst
+            || self.blocks.any() && self.blocks.left(Tag::of(key)).is_some()
+        {
+            return None;
+        }
+        let (decision, _) =
+            leases.lease(self.hasher.hash_one(key), salt).decide(burst, cost, true)?;
+        // Only the server's own refusal starts a block.
+        (self.block_when_limited == 0 || decision.is_allowed()).then_some(decision)
+    }
+
+    /// The key's count in the local share, to be held to `policy`.
+    pub(super) fn local_count(
+        &self,
+        hash: u64,
+        plan: &Plan,
+        policy: Policy,
+    ) -> Option<LocalCount<'_>> {
+        let hash = self.hash_in_tier(hash, plan.tier.as_deref().filter(|_| plan.is_per_tier));
+        Some(self.local.as_ref()?.count(hash, policy))
+    }
+
+    #[cfg(all(feature = "metrics", feature = "tower"))]
+    pub(super) fn publish_metrics(&self) {
+        if let Some(local) = &self.local {
+            local.publish_metrics();
+        }
+    }
+
+    pub(super) fn hash_in_tier(&self, hash: u64, tier: Option<&str>) -> u64 {
+        tier.map_or(hash, |tier| self.hasher.hash_one((hash, tier)))
+    }
+
+    /// Whether the server could not be told of a charge to this key, and the user did not ask for
+    /// keys to be forgotten.
+    pub(super) fn would_forget(&self, hash: u64) -> bool {
+        self.local.as_ref().is_some_and(LocalShare::refuses_when_full)
+            && !self.unsent.has_room_for(hash)
+    }
+
+    /// Queues a call of one record. `learn` sees the reply in the order of the server's answers.
+    pub(super) fn send<L: FnOnce(&Reply) + Send + Sync + 'static>(
+        &self,
+        call: ScriptCall,
+        when_overloaded: WhenOverloaded,
+        learn: L,
+    ) -> impl Future<Output = Option<Reply>> + use<L> {
+        let (caller, reply) = oneshot::channel();
+        self.store.send(call, when_overloaded, |answer| {
+            if let Some(reply) = answer.ok().and_then(|mut replies| replies.pop()) {
+                learn(&reply);
+                let _ = caller.send(reply);
+            }
+        });
+        async { reply.await.ok() }
+    }
+
+    /// The name of a value that belongs to the whole limiter.
+    pub(super) fn limiter_key(&self, end: &str) -> String {
+        limiter_name(&self.store.context().prefix, &self.name, end)
+    }
+
+    pub(super) fn limiter_call(
+        &self,
+        end: &str,
+        action: ScriptAction,
+        sides: SideKeys,
+    ) -> ScriptCall {
+        let slot = if self.store.is_sharded() { limiter_slot() } else { 0 };
+        ScriptCall::bare(slot, self.limiter_key(end), action, sides)
     }
 }

@@ -5,13 +5,13 @@ use std::hash::Hash;
 
 use hashbrown::HashMap;
 
-use super::detached::to_the_end;
-use super::key_limit::{Decided, KeyLimit, Question, Trouble, ask_together};
+use super::key_limit::{Decided, KeyLimit, Missed, Question, ask_together};
 use super::receipt::{RedisReceipt, RemoteCharge};
+use super::uncancellable::to_the_end;
 use crate::algorithm::Request;
 use crate::decision::Decision;
 use crate::fleet::redis::connection::{MOST_LIMITS, Undecided};
-use crate::fleet::redis::wire::script::Operation;
+use crate::fleet::redis::wire::Operation;
 use crate::limiter::Verdict;
 use crate::limiter::listing::{LimitCost, Listing};
 use crate::policy::{Algorithm, Policy};
@@ -113,13 +113,12 @@ pub async fn acquire_all<'a>(
 /// A limit once, however often it is listed.
 struct Member {
     key_limit: KeyLimit,
-    policy: Policy,
     part: LimitCost,
 }
 
 impl Member {
     fn operation(&self, may_charge: bool) -> Operation {
-        match self.part.request(|| self.policy.algorithm() == Algorithm::LeakyBucket) {
+        match self.part.request(|| self.key_limit.policy().algorithm() == Algorithm::LeakyBucket) {
             // A trial would ask for an empty queue, so a reservation is made and then rolled back.
             Request::Take { least, .. } if !may_charge => Operation::Trial(least),
             request => Operation::of(request),
@@ -128,60 +127,55 @@ impl Member {
 
     /// The store and hash tag of the script that can decide it together with others.
     fn script(&self) -> Option<impl Hash + Eq + use<>> {
-        let Self { key_limit, policy, .. } = self;
-        let is_central = !policy.algorithm().stores_nothing() && key_limit.lease(*policy).is_none();
+        let key_limit = &self.key_limit;
+        let is_central = key_limit.has_count() && key_limit.lease().is_none();
         let store = &key_limit.context.store;
         let tag = store.is_sharded().then_some(key_limit.tag);
         is_central.then(|| (std::ptr::from_ref(store.context()), tag))
     }
 }
 
-/// Gathers the members that one script can decide, in the order of each party's first.
-fn parties(members: impl Iterator<Item = Member>) -> Vec<Vec<Member>> {
-    let mut parties = Vec::<Vec<Member>>::new();
+/// Gathers the members that one script can decide, in the order of each batch's first.
+fn batches(members: impl Iterator<Item = Member>) -> Vec<Vec<Member>> {
+    let mut batches = Vec::<Vec<Member>>::new();
     let mut open = HashMap::<_, usize, ahash::RandomState>::default();
     for member in members {
-        let (script, next) = (member.script(), parties.len());
-        match script.as_ref().and_then(|script| parties.get_mut(*open.get(script)?)) {
-            Some(party) if party.len() < MOST_LIMITS => party.push(member),
+        let (script, next) = (member.script(), batches.len());
+        match script.as_ref().and_then(|script| batches.get_mut(*open.get(script)?)) {
+            Some(batch) if batch.len() < MOST_LIMITS => batch.push(member),
             _ => {
                 open.extend(script.map(|script| (script, next)));
-                parties.push(vec![member]);
+                batches.push(vec![member]);
             }
         }
     }
-    parties
+    batches
 }
 
 /// Each member's decision at its first place, and the charges if all fit.
-async fn charge_parties(
-    parties: Vec<Vec<Member>>,
+async fn charge_batches(
+    batches: Vec<Vec<Member>>,
     places: usize,
 ) -> (Vec<Option<Decision>>, Vec<RemoteCharge>) {
     let (mut decisions, mut charges, mut all_fit) = (vec![None; places], Vec::new(), true);
-    for party in parties {
+    for batch in batches {
         // While a slot is moving its limits are asked one by one, as are those of different slots.
         let mut answer = Err(Undecided::SlotMoving);
-        if party.len() > 1 {
-            let questions =
-                party.iter().map(|member @ Member { key_limit, policy, .. }| Question {
-                    key_limit,
-                    policy: *policy,
-                    operation: member.operation(all_fit),
-                    wants_token: true,
-                });
+        if batch.len() > 1 {
+            let questions = batch.iter().map(|member @ Member { key_limit, .. }| Question {
+                key_limit,
+                operation: member.operation(all_fit),
+                wants_token: true,
+            });
             answer = ask_together(&questions.collect::<Vec<_>>()).await;
         }
         let is_asked = !matches!(answer, Err(Undecided::SlotMoving));
-        let mut answer = answer.map(Vec::into_iter).map_err(Trouble::from);
-        for (place, member) in party.into_iter().enumerate() {
-            let (operation, Member { key_limit, policy, part }) =
-                (member.operation(all_fit), member);
+        let mut answer = answer.map(Vec::into_iter).map_err(Missed::from);
+        for (place, member) in batch.into_iter().enumerate() {
+            let (operation, Member { key_limit, part }) = (member.operation(all_fit), member);
             let decided = match answer.as_mut().map(Iterator::next) {
                 Ok(Some(reply)) => Decided::of(reply, operation),
-                Err(trouble) if is_asked => {
-                    key_limit.fall_back(policy, operation, trouble.at(place))
-                }
+                Err(missed) if is_asked => key_limit.fall_back(operation, missed.at(place)),
                 _ => key_limit.decide(operation, true).await,
             };
             all_fit &= decisions[part.first].insert(decided.decision).is_allowed();
@@ -215,12 +209,9 @@ async fn charge_all<'a>(
     let parts = share_out(limits, cost);
     let firsts =
         limits.iter().zip(&parts).enumerate().filter(|(place, (_, part))| part.first == *place);
-    let members = firsts.map(|(_, (limit, &part))| Member {
-        key_limit: limit.key_limit.clone(),
-        policy: limit.policy(),
-        part,
-    });
-    let charging = charge_parties(parties(members), limits.len());
+    let members =
+        firsts.map(|(_, (limit, &part))| Member { key_limit: limit.key_limit.clone(), part });
+    let charging = charge_batches(batches(members), limits.len());
     let (decisions, charges) = match limits.first() {
         Some(first) => {
             let runtime = first.key_limit.context.store.context().runtime.clone();

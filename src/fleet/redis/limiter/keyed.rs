@@ -2,25 +2,27 @@
 
 use std::fmt;
 use std::hash::Hash;
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use arc_swap::ArcSwap;
+
+use super::builder::RedisBuilder;
 use super::context::LimiterContext;
-use super::fleet_policy::{FleetPolicy, Holder};
+use super::group::RedisLimit;
+use super::heartbeat;
 use super::key_limit::KeyLimit;
 use super::operations::operations;
-use super::rescale::{Resized, rescale};
-use super::{RedisBuilder, RedisLimit, RedisReceipt, RedisWait};
+use super::receipt::RedisReceipt;
+use super::under::RedisUnder;
+use super::wait::RedisWait;
 use crate::decision::Decision;
-use crate::engine::Usage;
 use crate::error::Error;
 use crate::fleet::StableKey;
 use crate::fleet::redis::connection::RedisStore;
-use crate::fleet::redis::wire::names::Tag;
-use crate::limiter::Limiter;
-use crate::limiter::tiers::routes::Destination;
+use crate::fleet::redis::wire::ScriptPolicy;
 use crate::policy::Policy;
-use crate::store::table::{WhenFull, recoverable};
 use crate::sync::unpoisoned;
 
 /// One limit for each key, shared by every instance that gives it the same server and name.
@@ -31,9 +33,7 @@ use crate::sync::unpoisoned;
 ///
 /// # async fn run() -> Result<(), dripgate::Error> {
 /// let store = RedisStore::connect("redis://127.0.0.1:6379").await?;
-/// let limiter = RedisLimiter::<str>::builder(&store, "api", "100/min".parse()?)
-///     .instances(4) // While the server is away, this one admits 25 a minute.
-///     .build()?;
+/// let limiter = RedisLimiter::<str>::new(&store, "api", "100/min".parse()?)?;
 ///
 /// if limiter.check("alice").await.is_allowed() {
 ///     // Serve the request.
@@ -43,18 +43,18 @@ use crate::sync::unpoisoned;
 /// ```
 ///
 /// A call takes one round trip, unless the limiter is [leased](RedisBuilder::leased), and is
-/// decided as [`Limiter`] would decide it, on the server's clock and to the microsecond. A check
+/// decided as [`Limiter`](crate::Limiter) would decide it, on the server's clock and to the microsecond. A check
 /// never fails: if the server is away, a [fallback](super::WhenAway) decides.
 ///
 /// For one limit over all callers, use the key `()`.
 pub struct RedisLimiter<K: ?Sized> {
     state: Arc<KeyedState>,
-    pub(super) local: Option<Limiter<K>>,
+    key: PhantomData<fn() -> K>,
 }
 
 struct KeyedState {
     context: Arc<LimiterContext>,
-    fleet_policy: Arc<FleetPolicy>,
+    policy: ArcSwap<Policy>,
     /// The policy's salt and burst, for the leased path. Relaxed: a call that races a change may
     /// spend the old policy's lease.
     salt: AtomicU64,
@@ -65,33 +65,25 @@ struct KeyedState {
 
 impl KeyedState {
     fn publish(&self, policy: Policy) {
-        let salt = self.context.leases.as_ref().map_or(0, |leases| leases.salt(None, policy));
-        self.fleet_policy.set(policy);
+        let salt = self.context.leases.as_ref().map_or(0, |leases| leases.salt(&policy.into()));
+        self.context.add_shapes([(None, policy)].into_iter());
+        self.policy.store(policy.into());
         self.salt.store(salt, Ordering::Relaxed);
         self.burst.store(policy.burst(), Ordering::Relaxed);
     }
 }
 
 impl<K: ?Sized> RedisBuilder<RedisLimiter<K>, Policy> {
-    /// What happens to a new key when the local share has no room.
-    pub fn when_full(mut self, when_full: WhenFull) -> Self {
-        self.when_full = when_full;
-        self
-    }
-
     /// Makes the limiter, without a round trip. Fails on a bad setting, or a policy that the
     /// server's scripts cannot keep exactly.
     pub fn build(self) -> Result<RedisLimiter<K>, Error> {
-        let when_full = self.when_full;
         let (context, policy) = self.finish()?;
-        let share = Limiter::builder(context.local_share(policy, context.instances())?);
-        let share = share.max_keys(context.max_keys).when_full(when_full).name(&context.name);
-        let local = context.local_clock().map(|clock| share.clock(clock).build()).transpose()?;
-        let fleet_policy = FleetPolicy::new(Holder::Limiter, policy);
-        let (salt, burst, changing) = Default::default();
-        let state = KeyedState { context, fleet_policy, salt, burst, changing };
+        ScriptPolicy::of(policy)?;
+        let (context, (salt, burst, changing)) = (heartbeat::start(context), Default::default());
+        let state =
+            KeyedState { context, policy: ArcSwap::from_pointee(policy), salt, burst, changing };
         state.publish(policy);
-        Ok(RedisLimiter { state: state.into(), local })
+        Ok(RedisLimiter { state: state.into(), key: PhantomData })
     }
 }
 
@@ -117,58 +109,67 @@ impl<K: ?Sized> RedisLimiter<K> {
 
     /// The policy in force in this instance.
     pub fn policy(&self) -> Policy {
-        self.state.fleet_policy.policy()
+        **self.state.policy.load()
     }
 
-    /// Changes the policy in this instance, as [`Limiter::set_policy`] does: what has been used
+    /// Changes the policy in this instance, as [`Limiter::set_policy`](crate::Limiter::set_policy) does: what has been used
     /// carries over. Each instance makes its own change, and they may disagree meanwhile.
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.change(policy, Usage::Carry)
+        self.change(policy, |old| old.must_carry_over_to(&policy))
     }
 
     /// Changes to any policy. Keys start afresh if their usage cannot carry over. If it can, they
     /// keep it, since other instances count on it too.
     pub fn replace_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.change(policy, Usage::Reset)
+        self.change(policy, |_| Ok(()))
+    }
+
+    /// The same calls under `policy`, as in [`Limiter::under`](crate::Limiter::under): for a plan
+    /// that comes with the request.
+    ///
+    /// ```no_run
+    /// # async fn run(limiter: dripgate::fleet::RedisLimiter<str>) -> Result<(), dripgate::Error> {
+    /// limiter.under("100k/day".parse()?).check_n("alice", 90_000).await;
+    /// assert!(limiter.under("105k/day".parse()?).peek("alice").await.remaining() >= 15_000);
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// A key has one count for each shape of policy, so two buckets on one key share a debt. For
+    /// separate budgets, use two limiters or two keys.
+    ///
+    /// If the server's scripts cannot keep `policy` exactly, the [fallback](super::WhenAway) decides,
+    /// and [`RedisStore::last_error`] says why.
+    pub fn under(&self, policy: Policy) -> RedisUnder<'_, K> {
+        RedisUnder::new(&self.state.context, policy.into())
+    }
+
+    /// The number of instances that share the limit: the one that was [given](RedisBuilder::instances),
+    /// or else the one last learned from the server.
+    pub fn instances(&self) -> u32 {
+        self.state.context.instances() as u32
     }
 
     /// Changes [`instances`](RedisBuilder::instances). Fails on 0.
     pub fn set_instances(&self, instances: u32) -> Result<(), Error> {
-        let _changing = unpoisoned(self.state.changing.lock());
-        let (context, whole) = (&self.state.context, self.policy());
-        let burst = context.local_share(whole, instances)?.burst();
-        let engine = self.local.as_ref().map(|local| local.engine.clone());
-        let share = engine.map(|engine| Resized { hashes: engine.hashes(), engine, burst });
-        rescale(share.as_slice(), &context.arrears, || self.set_local_share(whole, instances))?;
-        self.state.context.set_instances(instances);
-        Ok(())
+        self.state.context.set_instances(instances)
     }
 
-    fn set_local_share(&self, whole: Policy, instances: u32) -> Result<(), Error> {
-        let share = self.state.context.local_share(whole, instances)?;
-        let Some(local) = &self.local else { return Ok(()) };
-        local.set_policy(share).or_else(|_| local.replace_policy(share))
-    }
-
-    fn change(&self, policy: Policy, usage: Usage) -> Result<(), Error> {
+    fn change(
+        &self,
+        policy: Policy,
+        allow: impl FnOnce(Policy) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let _changing = unpoisoned(self.state.changing.lock());
-        if policy == self.policy() {
-            return Ok(());
-        } else if usage == Usage::Carry {
-            self.policy().must_carry_over_to(&policy)?;
-        }
-        self.set_local_share(policy, self.state.context.instances())?;
+        allow(self.policy())?;
+        ScriptPolicy::of(policy)?;
         self.state.publish(policy);
-        self.state.context.mark_change();
         Ok(())
     }
 
-    pub(super) fn key_limit_at(&self, key: impl Hash, tag: Tag) -> KeyLimit {
-        let KeyedState { context, fleet_policy, .. } = &*self.state;
-        let hash = context.hasher.hash_one(key);
-        // `set_instances` reads the hashes back from the table.
-        let local = self.local.as_ref().map(|local| (local.engine.clone(), recoverable(hash)));
-        KeyLimit { context: context.clone(), fleet_policy: fleet_policy.clone(), local, hash, tag }
+    #[cfg(feature = "tower")]
+    pub(super) fn context(&self) -> &Arc<LimiterContext> {
+        &self.state.context
     }
 }
 
@@ -181,32 +182,19 @@ impl<K: StableKey + Hash + ?Sized> RedisLimiter<K> {
     }
 
     pub(super) fn key_limit(&self, key: &K) -> KeyLimit {
-        self.key_limit_at(key, Tag::of(key))
+        KeyLimit::new(&self.state.context, self.policy().into(), key)
     }
 
-    /// The decision, if the key's lease can give it: no lock, allocation or reference count.
     #[inline(always)]
     fn leased(&self, key: &K, cost: u64) -> Option<Decision> {
         let KeyedState { context, salt, burst, .. } = &*self.state;
-        let leases = context.leases.as_ref()?;
-        let burst = burst.load(Ordering::Relaxed);
-        if cost == 0 || cost > burst {
-            return None;
-        }
-        let hash = context.hasher.hash_one(key);
-        if context.blocks.left(hash).is_some() {
-            return None;
-        }
-        let (decision, _) =
-            leases.stock.decide(hash ^ salt.load(Ordering::Relaxed), burst, cost, true)?;
-        // Only the server's own refusal starts a block.
-        (context.block_when_limited == 0 || decision.is_allowed()).then_some(decision)
+        context.spend_lease(key, salt.load(Ordering::Relaxed), burst.load(Ordering::Relaxed), cost)
     }
 }
 
 impl<K: ?Sized> Clone for RedisLimiter<K> {
     fn clone(&self) -> Self {
-        Self { state: self.state.clone(), local: self.local.clone() }
+        Self { state: self.state.clone(), key: PhantomData }
     }
 }
 

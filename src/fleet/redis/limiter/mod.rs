@@ -1,25 +1,26 @@
 //! The public limiters. Each turns a key into a `KeyLimit`, which asks its lease, the server or its
 //! fallback.
 
-mod arrears;
 mod builder;
 mod context;
-mod detached;
-mod fleet_policy;
 mod group;
+mod heartbeat;
 mod key_limit;
 mod keyed;
 mod known_blocks;
 mod lease;
+mod local;
 mod operations;
-mod owed_cost;
 mod per_key;
+mod plan;
 mod receipt;
-mod rescale;
-mod stock;
 mod tiered;
 #[cfg(feature = "tower")]
 mod tower;
+mod uncancellable;
+mod under;
+mod unsent;
+mod unsent_cost;
 mod wait;
 
 pub use builder::RedisBuilder;
@@ -28,4 +29,5 @@ pub use group::{RedisLimit, acquire_all, check_all};
 pub use keyed::RedisLimiter;
 pub use receipt::RedisReceipt;
 pub use tiered::{RedisInTier, RedisTieredLimiter};
+pub use under::RedisUnder;
 pub use wait::RedisWait;

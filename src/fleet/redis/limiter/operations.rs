@@ -74,7 +74,7 @@ macro_rules! operations {
             self.key_limit(key).credit(cost).await
         }
 
-        /// Forgets what the key has used, on the server and in this instance. Fails if the server
+        /// Forgets all of the key's counts, on the server and in this instance. Fails if the server
         /// is away. Other instances keep their leases and remembered refusals. A block stays.
         pub async fn reset(&self, key: &K) -> Result<(), $crate::Error> {
             self.key_limit(key).reset().await
@@ -84,7 +84,7 @@ macro_rules! operations {
         /// until a longer block ends. See [`Limiter::block_for`](crate::Limiter::block_for).
         ///
         /// It fails if the server is away. The block then holds in this instance, and is sent when
-        /// the server returns. Other instances can still spend what they have leased.
+        /// the server returns. Other instances can spend what they have leased for up to a second.
         pub async fn block_for(
             &self,
             key: &K,

@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::key_limit::{Decided, KeyLimit, RefundRoute};
-use super::stock::StockEntry;
+use super::lease::Stock;
 use crate::algorithm::Figures;
 use crate::decision::Decision;
-use crate::fleet::redis::wire::script::{Operation, ScriptAction};
+use crate::fleet::redis::wire::{Operation, ScriptAction};
 use crate::limiter::listing::Correction;
 use crate::policy::Algorithm;
 
@@ -34,8 +34,8 @@ impl RemoteCharge {
                     keeps_later_turns,
                 });
             }
-            RefundRoute::Stock { hash, until, fetched } => {
-                let Some(leases) = &key_limit.context.leases else { return };
+            RefundRoute::Stock { until, fetched } => {
+                let Some(lease) = key_limit.lease() else { return };
                 let mut amount = tokens;
                 if let Some((token, charged)) = fetched {
                     let tokens = tokens.min(charged);
@@ -45,20 +45,23 @@ impl RemoteCharge {
                         charged,
                         keeps_later_turns,
                     });
-                    leases.stock.forget_refusal(hash);
+                    lease.forget_refusal();
                     amount -= tokens;
                 }
-                leases.stock.deposit(hash, StockEntry { amount, until });
+                lease.deposit(Stock { amount, until });
             }
-            RefundRoute::Fallback(receipt, owed) => {
-                let kept = receipt.cost().min(charged - tokens);
-                let refund = owed.and_then(|owed| owed.lower(receipt.cost() - kept));
+            RefundRoute::Fallback { receipt, weight, unsent } => {
+                let counted = receipt.cost() / weight;
+                let kept = counted.min(charged - tokens);
+                let refund = unsent.and_then(|unsent| unsent.lower(counted - kept));
                 if keeps_later_turns {
                     receipt.cancel()
                 } else {
-                    receipt.settle(kept)
+                    receipt.settle(kept * weight)
                 }
-                refund.into_iter().for_each(|refund| key_limit.send_refund(refund));
+                if let Some(refund) = refund {
+                    key_limit.send_refund(refund);
+                }
             }
         }
     }

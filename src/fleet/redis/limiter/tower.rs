@@ -1,31 +1,40 @@
 //! The Redis limiters under the tower layer.
 
 use std::hash::Hash;
+use std::sync::Arc;
 
-use super::detached::to_the_end;
+use super::context::LimiterContext;
 use super::key_limit::KeyLimit;
-use super::{RedisLimiter, RedisReceipt, RedisTieredLimiter};
+use super::keyed::RedisLimiter;
+use super::plan::Plan;
+use super::receipt::RedisReceipt;
+use super::tiered::RedisTieredLimiter;
+use super::uncancellable::to_the_end;
 use crate::address::AddressKey;
 use crate::algorithm::Request;
 use crate::decision::Decision;
 use crate::fleet::StableKey;
+use crate::fleet::redis::wire::Operation;
 use crate::fleet::redis::wire::names::Tag;
-use crate::fleet::redis::wire::script::Operation;
 use crate::http::decide::backend::{
     Backend, FallbackKey, LimitQuery, PreparedLimit, RemoteDecision, RemoteReceipt, RequestKey,
-    route,
 };
 use crate::http::response::status::{LimitStatus, shown};
 use crate::http::{KeyedLimiter, Rule};
 use crate::limiter::listing::{LimitCost, Listing};
 use crate::policy::Algorithm;
 
-fn tag<K: StableKey + ?Sized>(request_key: &RequestKey<'_, K>) -> Tag {
-    match request_key {
-        RequestKey::Key(key) => Tag::of(*key),
+fn key_limit<K: StableKey + Hash + ?Sized>(
+    context: &Arc<LimiterContext>,
+    plan: Plan,
+    key: &RequestKey<'_, K>,
+) -> KeyLimit {
+    let tag = match key {
+        RequestKey::Key(key) => return KeyLimit::new(context, plan, *key),
         RequestKey::Fallback(FallbackKey::Address(address)) => Tag::of_fallback_key(address),
         RequestKey::Fallback(FallbackKey::Shared) => Tag::of_fallback_key(&()),
-    }
+    };
+    KeyLimit { context: context.clone(), plan, hash: context.hasher.hash_one(tag), tag }
 }
 
 /// If the client leaves before the answer, the turn is given back.
@@ -106,12 +115,12 @@ impl<K: StableKey + Hash + ?Sized + 'static> Backend<K> for RedisLimiter<K> {
     }
 
     fn prepare(&self, key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        prepare(self.key_limit_at(&key, tag(&key)), query)
+        prepare(key_limit(self.context(), self.policy().into(), &key), query)
     }
 
     #[cfg(feature = "metrics")]
     fn publish_metrics(&self) {
-        self.local.iter().for_each(|local| local.publish_metrics());
+        self.context().publish_metrics();
     }
 }
 
@@ -131,15 +140,11 @@ where
     fn prepare(&self, key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
         let key_limit = match key {
             RequestKey::Key(key) => self.key_limit_in(query.tier, key),
-            RequestKey::Fallback(_) => KeyLimit {
-                context: self.context.clone(),
-                fleet_policy: self.routes.load().choose(None, query.tier).clone(),
-                local: self.local.as_ref().map(|local| {
-                    route(local, &key, query.tier, |engine, hash| (engine.clone(), hash))
-                }),
-                hash: self.context.hasher.hash_one(&key),
-                tag: tag(&key),
-            },
+            RequestKey::Fallback(_) => key_limit(
+                &self.context,
+                Plan::clone(self.routes.load().choose(None, query.tier)),
+                &key,
+            ),
         };
         prepare(key_limit, query)
     }
@@ -150,7 +155,7 @@ where
 
     #[cfg(feature = "metrics")]
     fn publish_metrics(&self) {
-        self.local.iter().for_each(|local| local.publish_metrics());
+        self.context().publish_metrics();
     }
 }
 

@@ -3,11 +3,11 @@
 
 use hashbrown::HashMap;
 
-use super::script::{CallLimit, SIDE_KEYS, ScriptCall, WireRecord};
+use super::call::{CallLimit, SCRIPT_PARTS, SIDE_KEYS, ScriptCall, WireRecord};
 
 /// Where a limit's keys are among the script's. Counted from 1, as Lua does.
 #[derive(Clone, Copy)]
-struct Places {
+struct KeyPositions {
     key: u16,
     /// From `key` to each of its side keys; 0 for none.
     offsets: [i16; SIDE_KEYS],
@@ -20,19 +20,18 @@ struct Run<'a> {
     /// The limits in the record's call.
     size: u8,
     repeats: u8,
-    first: Places,
+    first: KeyPositions,
     stride: u8,
     record: &'a WireRecord,
 }
 
 impl Run<'_> {
-    /// The parts of the script that it needs, a byte for each.
-    fn needs(&self) -> u64 {
-        u64::from_le_bytes(self.record.needs(self.first.offsets.map(|it| it != 0)).map(u8::from))
-    }
-
     /// Takes in a call of one limit, if it continues the run.
-    fn absorb(&mut self, Places { key, offsets, flag }: Places, record: &WireRecord) -> bool {
+    fn absorb(
+        &mut self,
+        KeyPositions { key, offsets, flag }: KeyPositions,
+        record: &WireRecord,
+    ) -> bool {
         let stride = match self.repeats {
             // Each key may be followed by its side keys.
             0 => key.saturating_sub(self.first.key).min(1 + SIDE_KEYS as u16) as u8,
@@ -58,7 +57,7 @@ pub(crate) fn encode<'a>(
     let (mut keys, mut runs) = (Vec::new(), Vec::<Run<'_>>::new());
     let mut known =
         HashMap::with_capacity_and_hasher(calls.size_hint().0 + 1, ahash::RandomState::new());
-    let mut place_of = |key: &'a str| {
+    let mut position_of = |key: &'a str| {
         *known.entry(key).or_insert_with(|| {
             keys.push(key);
             keys.len() as u16
@@ -67,20 +66,24 @@ pub(crate) fn encode<'a>(
     for ScriptCall { limits, .. } in calls {
         for CallLimit { key, side_keys, flag_key, record } in limits {
             // The flag goes first, so that it does not break the run's stride.
-            let flag = flag_key.as_deref().map_or(0, &mut place_of);
-            let key = place_of(key);
+            let flag = flag_key.as_deref().map_or(0, &mut position_of);
+            let key = position_of(key);
             let offset = |side: &'a Option<String>| {
-                side.as_deref().map_or(key, &mut place_of) as i16 - key as i16
+                side.as_deref().map_or(key, &mut position_of) as i16 - key as i16
             };
-            let places = Places { key, offsets: side_keys.each_ref().map(offset), flag };
+            let positions = KeyPositions { key, offsets: side_keys.each_ref().map(offset), flag };
             let size = limits.len() as u8;
-            if size > 1 || !runs.last_mut().is_some_and(|run| run.absorb(places, record)) {
-                runs.push(Run { size, repeats: 0, first: places, stride: 0, record });
+            if size > 1 || !runs.last_mut().is_some_and(|run| run.absorb(positions, record)) {
+                runs.push(Run { size, repeats: 0, first: positions, stride: 0, record });
             }
         }
     }
-    let needs = runs.iter().fold(0, |needs, run| needs | run.needs());
-    bytes.extend(needs.to_le_bytes());
+    let mut needs = [0; SCRIPT_PARTS];
+    for run in &runs {
+        let its_needs = run.record.needs(run.first.offsets.map(|offset| offset != 0));
+        needs.iter_mut().zip(its_needs).for_each(|(any, its)| *any |= u8::from(its));
+    }
+    bytes.extend(needs);
     for Run { size, repeats, first, stride, record } in runs {
         bytes.extend([size, repeats]);
         bytes.extend(first.key.to_le_bytes());

@@ -4,13 +4,12 @@ use std::fmt::Write;
 
 use sha2::{Digest, Sha256};
 
-use super::script::ScriptPolicy;
 use crate::fleet::StableKey;
 
 /// A user's key as it appears in a name: the first half of its SHA-256, in hexadecimal. So no key
 /// can imitate another's name or make a long one, and an API key is not left on the server.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Tag([u8; 32]);
+pub(crate) struct Tag(pub(super) [u8; 32]);
 
 impl Tag {
     pub(crate) fn of(key: &(impl StableKey + ?Sized)) -> Self {
@@ -39,21 +38,15 @@ impl Tag {
         slot_of(&self.0)
     }
 
+    /// The name of one of the key's values: a count, whose `end` is its shape, or a block.
     pub(crate) fn name(
         &self,
         prefix: &str,
         limiter: &str,
         tier: Option<&str>,
-        script_policy: ScriptPolicy,
+        end: &str,
     ) -> String {
-        let mut name = stem(prefix, &self.0, limiter, tier);
-        script_policy.push_shape(&mut name);
-        name
-    }
-
-    /// The name of what outlasts a change of tier: a block, a plan, or a shape whose usage is kept.
-    pub(crate) fn tierless_name(&self, prefix: &str, limiter: &str, end: &str) -> String {
-        stem(prefix, &self.0, limiter, None) + end
+        stem(prefix, &self.0, limiter, tier) + end
     }
 }
 
@@ -62,16 +55,15 @@ pub(crate) fn turns_name(key: &str) -> String {
     [key, ":turns"].concat()
 }
 
-/// Not hexadecimal, so no key has it.
-const FLAG_TAG: &[u8] = b"any";
+/// The tag of the values that belong to a whole limiter. It is not hexadecimal, so no key has it.
+const LIMITER_TAG: &[u8] = b"any";
 
-/// The key that exists while any of the limiter's keys may be blocked.
-pub(crate) fn flag_name(prefix: &str, limiter: &str) -> String {
-    stem(prefix, FLAG_TAG, limiter, None) + "block"
+pub(crate) fn limiter_name(prefix: &str, limiter: &str, end: &str) -> String {
+    stem(prefix, LIMITER_TAG, limiter, None) + end
 }
 
-pub(crate) fn flag_slot() -> u16 {
-    slot_of(FLAG_TAG)
+pub(crate) fn limiter_slot() -> u16 {
+    slot_of(LIMITER_TAG)
 }
 
 pub(crate) fn slot_of(tag: &[u8]) -> u16 {

@@ -1,7 +1,8 @@
 //! What the script says.
 
+use super::call::{CallLimit, RefundToken, ScriptCall};
+use super::names::Tag;
 use super::policy::MICROSECOND;
-use super::script::{CallLimit, RefundToken, ScriptCall};
 use crate::algorithm::{Figures, Outcome};
 use crate::decision::Decision;
 
@@ -22,13 +23,11 @@ impl BlockNotice {
 }
 
 /// Why the script decided nothing, and has to be asked again.
-pub(crate) enum PutOff {
+pub(crate) enum Retry {
     /// The limiter has blocks for this many nanoseconds, and the call named no block key.
     Flagged(u64),
     /// The server's Unix time, in nanoseconds, is in none of the calendar windows that were sent.
-    Misdated(u64),
-    /// The key's usage was last in this other shape.
-    Moved(String),
+    WrongDate(u64),
 }
 
 /// What the script said of one limit.
@@ -38,7 +37,40 @@ pub(crate) struct Reply {
     pub block: BlockNotice,
     pub charged: u64,
     pub token: Option<RefundToken>,
-    pub put_off: Option<PutOff>,
+    pub retry: Option<Retry>,
+    /// The answer to an action that reads something other than a count.
+    data: Box<[u8]>,
+}
+
+/// An entry in a limiter's list of blocks.
+pub(crate) struct BlockChange {
+    pub tag: Tag,
+    /// Its place in the order of changes.
+    pub position: u64,
+    /// The nanoseconds that the block still lasts, or `None` if it was lifted.
+    pub left: Option<u64>,
+}
+
+impl Reply {
+    /// The answer to `ReadShapes`.
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = &str> {
+        str::from_utf8(&self.data).unwrap_or_default().split_whitespace()
+    }
+
+    /// The answer to `CountInstances`: the round, and the number of instances.
+    pub(crate) fn instances(&self) -> Option<(u64, u64)> {
+        let mut data = Replies(&self.data);
+        data.number().zip(data.number())
+    }
+
+    /// The answer to `ReadBlocks`.
+    pub(crate) fn block_changes(&self) -> impl Iterator<Item = BlockChange> {
+        let mut data = Replies(&self.data);
+        std::iter::from_fn(move || {
+            let (tag, position, left) = (Tag(data.bytes()?), data.number()?, data.span()?);
+            Some(BlockChange { tag, position, left: (data.bytes()? == [0]).then_some(left) })
+        })
+    }
 }
 
 /// Reads the script's answer from front to back.
@@ -95,18 +127,23 @@ impl Replies<'_> {
             delay,
         };
         let token = if has_token == 1 { Some(RefundToken(self.bytes()?)) } else { None };
-        let (outcome, put_off) = match outcome {
-            0 => (Outcome::Allowed, None),
+        let data =
+            self.0.split_off(..if outcome == 8 { span / MICROSECOND } else { 0 } as usize)?.into();
+        let (outcome, retry) = match outcome {
+            0 | 8 => (Outcome::Allowed, None),
             1 => (Outcome::Limited, None),
             2 => (Outcome::Impossible, None),
-            6 => (Outcome::Unavailable, Some(PutOff::Flagged(span))),
-            7 => (Outcome::Unavailable, Some(PutOff::Misdated(span))),
-            8 => {
-                let shape = self.0.split_off(..(span / MICROSECOND) as usize)?;
-                (Outcome::Unavailable, Some(PutOff::Moved(String::from_utf8_lossy(shape).into())))
-            }
+            6 => (Outcome::Unavailable, Some(Retry::Flagged(span))),
+            7 => (Outcome::Unavailable, Some(Retry::WrongDate(span))),
             _ => return None,
         };
-        Some(Reply { decision: Decision::new(outcome, figures), block, charged, token, put_off })
+        Some(Reply {
+            decision: Decision::new(outcome, figures),
+            block,
+            charged,
+            token,
+            retry,
+            data,
+        })
     }
 }

@@ -11,8 +11,10 @@ const FILES: &str = concat!(
     include_str!("lua/counter.lua"),
     include_str!("lua/log.lua"),
     include_str!("lua/decide.lua"),
-    include_str!("lua/plan.lua"),
+    include_str!("lua/shapes.lua"),
+    include_str!("lua/takeover.lua"),
     include_str!("lua/block.lua"),
+    include_str!("lua/heartbeat.lua"),
     include_str!("lua/main.lua"),
 );
 

@@ -1,88 +1,84 @@
 //! Setting, lifting and reading a key's block.
 
-use tokio::sync::oneshot;
+use futures_util::FutureExt;
 
-use super::{Decided, KeyLimit};
+use super::{Decided, KeyLimit, Missed};
 use crate::error::Error;
 use crate::fleet::redis::connection::WhenOverloaded;
-use crate::fleet::redis::wire::names::flag_slot;
-use crate::fleet::redis::wire::script::{Guard, Operation, ScriptAction, ScriptCall};
-use crate::policy::{Algorithm, Policy};
+use crate::fleet::redis::wire::{
+    Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy, SideKeys,
+};
+use crate::policy::Algorithm;
 
 impl KeyLimit {
     /// How much longer the key is blocked, as far as this instance knows.
     pub(in crate::fleet::redis::limiter) fn known_block(&self) -> Option<u64> {
-        self.context.blocks.left(self.hash)
+        self.context.blocks.left(self.tag)
     }
 
     pub(super) fn note_block(&self, left: u64) {
-        if !self.context.blocks.set(self.hash, left)
-            && let Some((leases, hash)) = self.lease(self.policy())
+        if !self.context.blocks.set(self.tag, left)
+            && let Some(lease) = self.lease()
         {
             // With no stock, the key's calls go to the server, which knows.
-            leases.stock.forget(hash);
+            lease.forget();
         }
     }
 
     /// The length of the block that a refusal of `operation` starts. Zero for none.
     pub(in crate::fleet::redis::limiter) fn block_when_limited(&self, operation: Operation) -> u64 {
-        let own = self.fleet_policy.block_when_limited();
+        let own = self.plan.block_when_limited;
         if operation.may_start_block() { own.unwrap_or(self.context.block_when_limited) } else { 0 }
     }
 
     fn block_key(&self) -> String {
-        self.tierless_name("block")
+        self.name(None, "block")
     }
 
     /// How a call is to meet the key's block. Where a script may read any keys, one flag stands in
     /// for all block keys until the limiter has a block.
-    pub(super) fn guard(&self, operation: Operation, is_flagged: bool) -> Guard {
+    pub(super) fn block_keys(&self, operation: Operation, is_flagged: bool) -> SideKeys {
         let (blocks, is_sharded) = (&self.context.blocks, self.context.store.is_sharded());
         let block_when_limited = self.block_when_limited(operation);
         let names_block = is_sharded || is_flagged || block_when_limited > 0 || blocks.is_flagged();
-        Guard {
-            block_key: names_block.then(|| self.block_key()),
-            flag_key: (!is_sharded).then(|| blocks.flag_key.clone()),
+        SideKeys {
+            block: names_block.then(|| self.block_key()),
+            flag: (!is_sharded).then(|| blocks.flag_key.clone()),
             block_when_limited,
-            ..Guard::default()
+            ..SideKeys::default()
         }
     }
 
-    /// Queues `call`, of one block or flag. The future is how long that then lasts.
-    fn send_bare(
-        &self,
-        call: ScriptCall,
-        when_overloaded: WhenOverloaded,
-        note: fn(&Self, u64),
-    ) -> impl Future<Output = Option<u64>> + use<> {
-        let ((caller, left), key_limit) = (oneshot::channel(), self.clone());
-        self.context.store.send(call, when_overloaded, move |answer| {
-            if let Some(reply) = answer.ok().and_then(|mut replies| replies.pop()) {
-                note(&key_limit, reply.block.left());
-                let _ = caller.send(reply.block.left());
-            }
-        });
-        async { left.await.ok() }
-    }
-
+    /// Queues an action on the key's block. The future is how long that then lasts.
     pub(super) fn send_to_block(
         &self,
         action: ScriptAction,
         when_overloaded: WhenOverloaded,
     ) -> impl Future<Output = Option<u64>> + use<> {
-        let call = ScriptCall::bare(self.slot(), self.block_key(), action);
-        self.send_bare(call, when_overloaded, Self::note_block)
+        let call = ScriptCall::bare(self.slot(), self.block_key(), action, SideKeys::default());
+        let key_limit = self.clone();
+        let learn = move |reply: &Reply| key_limit.note_block(reply.block.left());
+        self.context.send(call, when_overloaded, learn).map(|reply| Some(reply?.block.left()))
     }
 
-    /// Makes the limiter's flag last `length` at least.
-    pub(super) fn raise_flag(&self, length: u64) -> impl Future<Output = Option<u64>> + use<> {
-        let slot = if self.context.store.is_sharded() { flag_slot() } else { 0 };
-        let key = self.context.blocks.flag_key.to_string();
-        let call = ScriptCall::bare(slot, key, ScriptAction::Block(length));
-        let when_overloaded = if length == 0 { WhenOverloaded::Shed } else { WhenOverloaded::Wait };
-        self.send_bare(call, when_overloaded, |key_limit, left| {
-            key_limit.context.blocks.set_flag(left)
-        })
+    fn send_to_flag(
+        &self,
+        action: ScriptAction,
+        sides: SideKeys,
+        when_overloaded: WhenOverloaded,
+    ) -> impl Future<Output = Option<Reply>> + use<> {
+        let (call, context) =
+            (self.context.limiter_call("block", action, sides), self.context.clone());
+        self.context
+            .send(call, when_overloaded, move |reply| context.blocks.set_flag(reply.block.left()))
+    }
+
+    /// Tells the other instances that the key is blocked for `length`, or no longer if that is zero.
+    pub(super) fn list_block(&self, length: u64) -> impl Future<Output = Option<Reply>> + use<> {
+        let [block, source] =
+            ["block-ends", "block-changes"].map(|end| Some(self.context.limiter_key(end)));
+        let sides = SideKeys { block, source, ..SideKeys::default() };
+        self.send_to_flag(ScriptAction::ListBlock(self.tag, length), sides, WhenOverloaded::Wait)
     }
 
     pub(in crate::fleet::redis::limiter) async fn block_for(
@@ -96,19 +92,19 @@ impl KeyLimit {
         self.send_block(length).await
     }
 
-    /// Queues the block. If the server misses it, the future leaves it in the arrears.
+    /// Queues the block. If the server misses it, the future keeps it to send later.
     pub(super) fn send_block(
         &self,
         length: u64,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (flag, block) = (
-            self.raise_flag(length),
+        let (listed, block) = (
+            self.list_block(length),
             self.send_to_block(ScriptAction::Block(length), WhenOverloaded::Wait),
         );
         let key_limit = self.clone();
         async move {
-            flag.await.and(block.await).map(drop).ok_or_else(|| {
-                key_limit.context.arrears.add_block(&key_limit);
+            listed.await.and(block.await).map(drop).ok_or_else(|| {
+                key_limit.keep_block();
                 key_limit.context.store.unavailable()
             })
         }
@@ -116,23 +112,31 @@ impl KeyLimit {
 
     pub(in crate::fleet::redis::limiter) async fn unblock(&self) -> Result<(), Error> {
         self.note_block(0);
-        let lifted = self.send_to_block(ScriptAction::Unblock, WhenOverloaded::Wait).await;
-        lifted.map(drop).ok_or_else(|| self.context.store.unavailable())
+        let (listed, lifted) =
+            (self.list_block(0), self.send_to_block(ScriptAction::Delete, WhenOverloaded::Wait));
+        listed.await.and(lifted.await).map(drop).ok_or_else(|| self.context.store.unavailable())
     }
 
-    /// Decides under a policy that stores nothing. An unlimited key asks the server only about
+    /// Decides without a count on the server. An unlimited key asks the server only about
     /// blocks: for the flag once a second, and for its own block while the flag is set.
-    pub(super) async fn decide_uncounted(&self, policy: Policy, operation: Operation) -> Decided {
+    pub(super) async fn decide_uncounted(&self, operation: Operation) -> Decided {
+        let policy = self.policy();
+        if let Err(error) = ScriptPolicy::of(policy) {
+            // Only a policy that came with the call was not checked when it was set.
+            self.context.store.context().keep(error.to_string());
+            return self.fall_back(operation, Missed::Unreadable);
+        }
         let decided = Decided::uncounted(policy.burst(), operation);
         let blocks = &self.context.blocks;
         if policy.algorithm() == Algorithm::Blocked {
             return decided;
         } else if !blocks.is_flagged() && blocks.flag_is_stale() {
-            self.raise_flag(0).await;
+            self.send_to_flag(ScriptAction::Block(0), SideKeys::default(), WhenOverloaded::Shed)
+                .await;
         }
         let mut left = None;
         if blocks.is_flagged() || self.known_block().is_some() {
-            self.send_arrears();
+            self.send_unsent();
             left = self.send_to_block(ScriptAction::Block(0), WhenOverloaded::Shed).await;
         }
         decided.during_block(operation, left.or_else(|| self.known_block()).unwrap_or(0))

@@ -2,9 +2,9 @@
 
 use crate::algorithm::{ConstantGauge, Figures, Outcome, grant};
 use crate::decision::Decision;
-use crate::fleet::redis::limiter::owed_cost::OwedCost;
-use crate::fleet::redis::wire::script::{BlockNotice, Operation, RefundToken, Reply};
-use crate::limiter::Receipt;
+use crate::fleet::redis::limiter::local::Receipt;
+use crate::fleet::redis::limiter::unsent_cost::UnsentCost;
+use crate::fleet::redis::wire::{BlockNotice, Operation, RefundToken, Reply};
 
 pub(crate) struct Decided {
     pub decision: Decision,
@@ -18,12 +18,15 @@ pub(crate) enum RefundRoute {
     Server(RefundToken),
     /// `fetched` is the part that the server charged for this call alone, which goes back there.
     Stock {
-        hash: u64,
         until: u64,
         fetched: Option<(RefundToken, u64)>,
     },
-    /// To the local share, and out of what the server is owed.
-    Fallback(Box<Receipt>, Option<OwedCost>),
+    /// To the local share, which counted the cost `weight` times, and out of what is unsent.
+    Fallback {
+        receipt: Box<Receipt>,
+        weight: u64,
+        unsent: Option<UnsentCost>,
+    },
 }
 
 impl Decided {

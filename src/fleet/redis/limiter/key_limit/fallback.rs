@@ -1,45 +1,35 @@
 //! Deciding while the server is away, from where it last said that the key stood.
+//!
+//! The local share holds a copy of the key's whole count. Among `n` instances it counts each call
+//! `n` times, as if every other instance had admitted the same. So this one gets one part in `n` of
+//! what was left and of the refill, and nothing has to be converted when `n` changes.
 
-use super::{Decided, KeyLimit, LocalShare, RefundRoute, Trouble};
+use super::{Decided, KeyLimit, Missed, RefundRoute};
 use crate::algorithm::{Figures, Outcome, Request};
-use crate::clock::nanos;
 use crate::decision::Decision;
-use crate::engine::Call;
 use crate::fleet::redis::limiter::context::WhenAway;
-use crate::fleet::redis::limiter::owed_cost::OwedCost;
-use crate::fleet::redis::limiter::rescale::in_proportion;
-use crate::fleet::redis::wire::script::Operation;
-use crate::limiter::Receipt;
+use crate::fleet::redis::limiter::local::{LocalCount, Receipt};
+use crate::fleet::redis::limiter::unsent_cost::UnsentCost;
+use crate::fleet::redis::wire::Operation;
 use crate::policy::{Algorithm, Policy};
 
 impl KeyLimit {
-    /// Makes the local share as full as the server says that the whole is.
-    pub(super) fn mirror(&self, told: Decision) {
-        let Some((engine, hash)) = &self.local else { return };
-        let share = engine.policy();
-        let used = in_proportion(told.used(), told.limit(), share.burst());
-        if matches!(share.algorithm(), Algorithm::FixedWindowFromFirst | Algorithm::SlidingLog) {
-            // It is all dated so as to stop counting when the server's does.
-            let recovers = engine.clock().now().saturating_add(nanos(told.reset_after()));
-            let at = Some(recovers.saturating_sub(share.period_ns()));
-            engine.reset(*hash);
-            let _ = engine.decide(Call { at, ..Call::new(*hash, Request::Charge(used)) }, None);
-            return;
-        }
-        match engine.peek_n(*hash, 0).used() {
-            held if held < used => _ = engine.charge(*hash, used - held),
-            held if held > used => engine.credit(*hash, held - used),
-            _ => {}
-        }
+    /// How many times the local share counts a cost.
+    pub(super) fn weight(&self) -> u64 {
+        if self.context.when_away == WhenAway::Admit { 1 } else { self.context.instances() }
+    }
+
+    /// `None` under `WhenAway::Refuse`.
+    pub(super) fn local_count(&self) -> Option<LocalCount<'_>> {
+        self.context.local_count(self.hash, &self.plan, with_room_for(self.policy(), self.weight()))
     }
 
     pub(in crate::fleet::redis::limiter) fn fall_back(
         &self,
-        policy: Policy,
         operation: Operation,
-        trouble: Trouble,
+        missed: Missed,
     ) -> Decided {
-        let block = self.known_block();
+        let (policy, block, weight) = (self.policy(), self.known_block(), self.weight());
         let is_barred = block.is_some() && operation.heeds_blocks();
         let charges = !is_barred && !matches!(operation, Operation::Peek(_) | Operation::Trial(_));
         let has_no_bound = match operation {
@@ -49,74 +39,113 @@ impl KeyLimit {
             Operation::Wait { .. } => policy.algorithm().is_bucket(),
             _ => false,
         };
-        let is_shed = matches!(trouble, Trouble::Shed);
-        let no_figures = Figures { limit: policy.burst(), ..Figures::default() };
-        let unavailable = Decision::new(Outcome::Unavailable, no_figures);
-        let (mut decided, receipt) = match (&self.local, self.context.when_away) {
-            (Some(local), WhenAway::Admit) => {
+        let bare = |outcome| {
+            Decision::new(outcome, Figures { limit: policy.burst(), ..Figures::default() })
+        };
+        let (mut decided, receipt) = match (self.local_count(), self.context.when_away) {
+            (Some(count), WhenAway::Admit) => {
                 let operation =
                     if has_no_bound { Operation::Charge(operation.least()) } else { operation };
-                admit(local, policy, operation, charges)
+                admit(&count, operation, charges)
             }
-            (Some(local), _) if !is_shed => ask_local_share(local, operation.request(), charges),
-            _ if operation.least() == 0 => {
-                (Decided::uncharged(Decision::new(Outcome::Allowed, no_figures)), None)
+            (Some(_), _)
+                if charges && operation.least() > 0 && self.context.would_forget(self.hash) =>
+            {
+                (Decided::uncharged(bare(Outcome::TableFull)), None)
             }
-            _ => (Decided::uncharged(unavailable), None),
+            (Some(count), _) if !matches!(missed, Missed::Shed) => {
+                ask_share(&count, operation.request(), weight, charges)
+            }
+            _ if operation.least() == 0 => (Decided::uncharged(bare(Outcome::Allowed)), None),
+            _ => (Decided::uncharged(bare(Outcome::Unavailable)), None),
         };
         if let Some(receipt) = receipt {
-            let owed = self.owe(OwedCost::new(receipt.cost()), trouble);
-            decided.refund_route = RefundRoute::Fallback(Box::new(receipt), owed);
+            let unsent = self.keep_cost(UnsentCost::new(receipt.cost() / weight), weight, missed);
+            decided.refund_route =
+                RefundRoute::Fallback { receipt: Box::new(receipt), weight, unsent };
         }
         // Too large for a share is not too large for ever.
         if (has_no_bound || operation.least() <= policy.burst())
             && decided.decision.outcome() == Outcome::Impossible
         {
-            decided.decision = unavailable;
+            decided.decision = bare(Outcome::Unavailable);
         }
         let length = self.block_when_limited(operation);
         if let Some(left) = block {
             decided = decided.during_block(operation, left);
         } else if length > 0
             && decided.decision.outcome() == Outcome::Limited
-            && self.context.blocks.set(self.hash, length)
+            && self.context.blocks.set(self.tag, length)
         {
-            self.context.arrears.add_block(self);
+            self.keep_block();
             decided.decision = decided.decision.during_block(Outcome::Limited, length);
         }
         Decided { decision: decided.decision.degraded(), ..decided }
     }
 }
 
-fn ask_local_share(
-    (engine, hash): &LocalShare,
-    request: Request,
-    charges: bool,
-) -> (Decided, Option<Receipt>) {
-    match charges.then(|| Receipt::request(engine, *hash, request)) {
-        None => (Decided::uncharged(engine.peek(*hash, request)), None),
-        Some(Err(refusal)) => (Decided::uncharged(refusal), None),
-        Some(Ok(receipt)) => {
-            let (decision, charged) = (receipt.decision(), receipt.cost());
-            (Decided { charged, ..Decided::uncharged(decision) }, Some(receipt))
-        }
+/// Where the burst is too small to split, each instance gets 1: a fallback has to decide somehow.
+fn with_room_for(policy: Policy, weight: u64) -> Policy {
+    if policy.burst() >= weight || policy.algorithm().stores_nothing() {
+        return policy;
     }
+    let count = if policy.algorithm().is_bucket() { policy.count() } else { weight };
+    policy.with_numbers(count, policy.period_ns().into(), weight).unwrap_or(policy)
 }
 
-/// Admits whatever the policy could hold. The share, which is the whole, only keeps the count.
+fn ask_share(
+    count: &LocalCount<'_>,
+    request: Request,
+    weight: u64,
+    charges: bool,
+) -> (Decided, Option<Receipt>) {
+    let weighted = |cost: u64| cost.saturating_mul(weight);
+    let request = match request {
+        Request::Take { least, most } if least < most => {
+            let fits = count.peek(Request::check(0)).remaining() / weight;
+            Request::check(weighted(fits.clamp(least, most)))
+        }
+        Request::Take { least, .. } => Request::check(weighted(least)),
+        Request::Charge(cost) => Request::Charge(weighted(cost)),
+        Request::Reserve { cost, .. } => Request::reserve(weighted(cost)),
+    };
+    let (decision, receipt) = match charges.then(|| count.request(request)) {
+        None => (count.peek(request), None),
+        Some(Err(refusal)) => (refusal, None),
+        Some(Ok(receipt)) => (receipt.decision(), Some(receipt)),
+    };
+    let charged = receipt.as_ref().map_or(0, |receipt| receipt.cost() / weight);
+    let figures = one_part(decision.figures(), count.policy(), weight);
+    (Decided { charged, ..Decided::uncharged(Decision::new(decision.outcome(), figures)) }, receipt)
+}
+
+/// One instance's part of the figures of a whole count.
+fn one_part(whole: Figures, policy: Policy, weight: u64) -> Figures {
+    let (limit, remaining) = (whole.limit / weight, whole.remaining / weight);
+    let used = (whole.used / weight).max(limit - remaining);
+    let mut refill_after = whole.refill_after;
+    if policy.algorithm().is_bucket() && used > 0 {
+        // The part grows by one only when the whole has reached a multiple of the weight.
+        let more = u128::from(weight - 1 - whole.remaining % weight);
+        let span = (more * u128::from(policy.period_ns())).div_ceil(policy.count().into());
+        refill_after = refill_after.saturating_add(span.try_into().unwrap_or(u64::MAX));
+    }
+    Figures { limit, used, remaining, refill_after, ..whole }
+}
+
+/// Admits whatever the policy could hold. The local share only keeps the count.
 fn admit(
-    local @ (engine, hash): &LocalShare,
-    policy: Policy,
+    count: &LocalCount<'_>,
     operation: Operation,
     charges: bool,
 ) -> (Decided, Option<Receipt>) {
-    let mut decided = Decided::uncounted(policy.burst(), operation);
+    let mut decided = Decided::uncounted(count.policy().burst(), operation);
     let mut cost = decided.charged;
-    if policy.algorithm().is_bucket() && !matches!(operation, Operation::Charge(_)) {
+    if count.policy().algorithm().is_bucket() && !matches!(operation, Operation::Charge(_)) {
         // A flood that went into debt would lock the key out for longer than the outage.
-        cost = cost.min(engine.peek_n(*hash, 0).remaining());
+        cost = cost.min(count.peek(Request::check(0)).remaining());
     }
-    let (counted, receipt) = ask_local_share(local, Request::Charge(cost), charges);
+    let (counted, receipt) = ask_share(count, Request::Charge(cost), 1, charges);
     let figures = Figures { used: counted.decision.used(), ..decided.decision.figures() };
     decided.decision = Decision::new(decided.decision.outcome(), figures);
     (decided, receipt)

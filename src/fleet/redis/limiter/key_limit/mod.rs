@@ -1,11 +1,11 @@
 //! One key under one limit, and who decides its calls: its lease, the server or the fallback.
 
 mod blocks;
+mod counts;
 mod decided;
 mod fallback;
 mod leased;
-mod owing;
-mod plans;
+mod resend;
 mod server;
 
 use std::hash::Hash;
@@ -14,41 +14,48 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::context::LimiterContext;
-use super::fleet_policy::FleetPolicy;
+use super::plan::{OWN_POLICY_TIER, Plan};
 use crate::algorithm::Request;
 use crate::decision::Decision;
-use crate::engine::Engine;
 use crate::error::Error;
+use crate::fleet::StableKey;
 use crate::fleet::redis::wire::names::Tag;
-use crate::fleet::redis::wire::script::{Operation, ScriptAction};
-use crate::limiter::tiers::routes::Destination;
+use crate::fleet::redis::wire::{Operation, ScriptAction, ScriptPolicy};
 use crate::policy::Policy;
 pub(super) use decided::{Decided, RefundRoute};
-pub(super) use owing::Trouble;
+pub(super) use resend::Missed;
 pub(super) use server::{Question, ask_together};
-
-/// This instance's share of a limit, and the key's hash in it.
-pub(super) type LocalShare = (Arc<Engine>, u64);
 
 #[derive(Clone)]
 pub(super) struct KeyLimit {
     pub context: Arc<LimiterContext>,
-    pub fleet_policy: Arc<FleetPolicy>,
-    /// Absent under `WhenAway::Refuse`.
-    pub local: Option<LocalShare>,
-    /// The key in this instance's leases.
+    pub plan: Plan,
+    /// The key in this instance's tables.
     pub hash: u64,
     /// The key on the server.
     pub tag: Tag,
 }
 
 impl KeyLimit {
+    pub(super) fn new<K: StableKey + Hash + ?Sized>(
+        context: &Arc<LimiterContext>,
+        plan: Plan,
+        key: &K,
+    ) -> Self {
+        Self {
+            context: context.clone(),
+            plan,
+            hash: context.hasher.hash_one(key),
+            tag: Tag::of(key),
+        }
+    }
+
     pub(super) fn policy(&self) -> Policy {
-        self.fleet_policy.policy()
+        self.plan.policy
     }
 
     pub(super) fn tier(&self) -> Option<&str> {
-        self.fleet_policy.tier()
+        self.plan.tier.as_deref()
     }
 
     /// Equal for limits that name one key on one server.
@@ -58,34 +65,36 @@ impl KeyLimit {
     }
 
     pub(super) fn slot(&self) -> u16 {
-        if self.context.store.is_sharded() { self.tag.slot() } else { 0 }
+        self.context.slot_of(self.tag)
+    }
+
+    /// False if the policy stores nothing, or is one that the script cannot keep.
+    pub(super) fn has_count(&self) -> bool {
+        matches!(ScriptPolicy::of(self.policy()), Ok(Some(_)))
     }
 
     pub(super) async fn decide(&self, operation: Operation, wants_refund_route: bool) -> Decided {
-        let policy = self.policy();
-        if policy.algorithm().stores_nothing() {
-            return self.decide_uncounted(policy, operation).await;
+        if !self.has_count() {
+            return self.decide_uncounted(operation).await;
         }
         let decided = match operation {
-            Operation::Take { least, most } if least == most && self.lease(policy).is_some() => {
-                self.spend(policy, least).await
+            Operation::Take { least, most } if least == most && self.lease().is_some() => {
+                self.spend(least).await
             }
-            Operation::Peek(_) | Operation::Trial(_) => {
-                match self.decide_from_stock(policy, operation) {
-                    None => self.ask_server(policy, operation, false).await,
-                    Some(known) => Ok(known),
-                }
-            }
+            Operation::Peek(_) | Operation::Trial(_) => match self.decide_from_stock(operation) {
+                None => self.ask_server(operation, false).await,
+                Some(known) => Ok(known),
+            },
             Operation::Wait { cost, .. } => {
-                let spent = self.decide_from_stock(policy, Operation::check(cost));
+                let spent = self.decide_from_stock(Operation::check(cost));
                 match spent.filter(|spent| spent.decision.is_allowed()) {
-                    None => self.ask_server(policy, operation, true).await,
+                    None => self.ask_server(operation, true).await,
                     Some(spent) => Ok(spent),
                 }
             }
-            _ => self.ask_server(policy, operation, wants_refund_route).await,
+            _ => self.ask_server(operation, wants_refund_route).await,
         };
-        decided.unwrap_or_else(|undecided| self.fall_back(policy, operation, undecided.into()))
+        decided.unwrap_or_else(|undecided| self.fall_back(operation, undecided.into()))
     }
 
     pub(super) async fn check(self, cost: u64) -> Decision {
@@ -112,18 +121,24 @@ impl KeyLimit {
     }
 
     pub(super) async fn credit(&self, cost: u64) -> Result<(), Error> {
-        self.lower(ScriptAction::Credit(cost)).await?;
-        if let Some((leases, hash)) = self.lease(self.policy()) {
-            leases.stock.forget_refusal(hash);
+        self.perform(ScriptAction::Credit(cost)).await?;
+        if let Some(lease) = self.lease() {
+            lease.forget_refusal();
         }
         Ok(())
     }
 
     pub(super) async fn reset(&self) -> Result<(), Error> {
-        let result = self.lower(ScriptAction::Reset).await;
-        self.local.iter().for_each(|(engine, hash)| engine.reset(*hash));
-        if let Some((leases, hash)) = self.lease(self.policy()) {
-            leases.stock.forget(hash);
+        let (result, context) = (self.delete_counts().await, &self.context);
+        if let Some(local) = &context.local {
+            let shapes = context.known_shapes.load();
+            let tiers = shapes.values().flatten().map(|tier| &**tier).chain([OWN_POLICY_TIER]);
+            for tier in tiers.filter(|_| self.plan.is_per_tier).map(Some).chain([None]) {
+                local.reset(context.hash_in_tier(self.hash, tier));
+            }
+        }
+        if let Some(leases) = &context.leases {
+            leases.lease(self.hash, leases.salt(&self.plan)).forget();
         }
         result
     }

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::poll_immediate;
@@ -14,9 +13,9 @@ use crate::clock::{Clock, END_OF_TIME, nanos};
 use crate::decision::Decision;
 use crate::engine::new_ticket;
 use crate::fleet::redis::limiter::RedisReceipt;
-use crate::fleet::redis::limiter::detached::to_the_end;
 use crate::fleet::redis::limiter::key_limit::KeyLimit;
-use crate::fleet::redis::wire::script::Operation;
+use crate::fleet::redis::limiter::uncancellable::to_the_end;
+use crate::fleet::redis::wire::Operation;
 use crate::limiter::wait::{Progress, Timer};
 use crate::policy::{Algorithm, Policy};
 
@@ -31,7 +30,9 @@ struct Turn(Option<RedisReceipt>);
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(RedisReceipt::cancel);
+        if let Some(receipt) = self.0.take() {
+            receipt.cancel();
+        }
     }
 }
 
@@ -116,7 +117,7 @@ impl Waiter<'_> {
 
     async fn reach_head(&self) -> Result<Head, Decision> {
         let key_limit = (self.route)();
-        let tier = Arc::as_ptr(&key_limit.fleet_policy).addr() as u64;
+        let tier = key_limit.context.hasher.hash_one(&key_limit.plan);
         let place = Place::join(key_limit.context.queues.of(key_limit.hash ^ tier), self.cost);
         let ahead = place.ahead;
         tokio::select! {
@@ -164,8 +165,7 @@ impl Waiter<'_> {
             let (routed, standing) = ((self.route)(), key_limit.clone().peek(1).await);
             let now = self.clock.now();
             let before = std::mem::replace(&mut recovers, now + nanos(standing.reset_after()));
-            let has_moved = !Arc::ptr_eq(&routed.fleet_policy, &key_limit.fleet_policy)
-                || routed.policy() != policy;
+            let has_moved = routed.plan != key_limit.plan;
             // A cost above the burst would lose what it has saved up, unless nothing is left of it.
             let may_move_up = recovers + LOOKAHEAD < before
                 && !standing.is_degraded()

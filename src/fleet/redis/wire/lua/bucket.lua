@@ -1,19 +1,20 @@
 -- The token bucket, GCRA and the leaky bucket.
 --
 -- An amount is whole tokens and a part, out of `period`. Each microsecond refills `rate` parts.
--- The level is all that this life has been charged, less refunds, so the level less the debt is
--- all that has refilled. That is how a refund knows what is left of its charge.
+-- The level is all that this generation has been charged, less refunds, so the level less the debt
+-- is all that has refilled. That is how a refund knows what is left of its charge.
 
 local bucket_gauge = has_buckets == 1 and function()
   local LAYOUT, SIZE = '<Bddddddddd', 73
-  local slot, capacity, period, rate
-  local life, at, debt, debt_part, level, level_part, refunded
+  -- `rate` and `period` are the stored ones, until `convert` puts the caller's in their place.
+  local slot, capacity, period, rate, own_period, own_rate
+  local generation, at, debt, debt_part, level, level_part, refunded
 
-  local function refill(to, at_rate, per_period)
-    if to <= at then return end
-    local whole, part = divide(to - at, at_rate, 0, per_period)
-    at, debt, debt_part = to, debt - whole, debt_part - part
-    if debt_part < 0 then debt, debt_part = debt - 1, debt_part + per_period end
+  local function refill()
+    if now <= at then return end
+    local whole, part = divide(now - at, rate, 0, period)
+    at, debt, debt_part = now, debt - whole, debt_part - part
+    if debt_part < 0 then debt, debt_part = debt - 1, debt_part + period end
     if debt < 0 then debt, debt_part = 0, 0 end
   end
 
@@ -26,37 +27,37 @@ local bucket_gauge = has_buckets == 1 and function()
   end
 
   local function save()
-    values[slot] =
-      pack(LAYOUT, VERSION, life, at, rate, period, debt, debt_part, level, level_part, refunded)
+    values[slot] = pack(LAYOUT, VERSION, generation, at, rate, period, debt, debt_part, level,
+      level_part, refunded)
     recoveries[slot] = wait(capacity)
   end
 
-  local function load(index, _, burst, own_period, own_rate, age)
-    slot, capacity, period, rate = index, burst, own_period, own_rate
+  local function load(index, _, burst, its_period, its_rate)
+    slot, capacity, own_period, own_rate = index, burst, its_period, its_rate
     local value = values[index]
-    if not value then
+    if value then
+      if #value ~= SIZE then return false end
+      local version
+      version, generation, at, rate, period, debt, debt_part, level, level_part, refunded =
+        unpack_from(LAYOUT, value)
+      if version ~= VERSION then return false end
+      refill()
+    else
       at, debt, debt_part = now, 0, 0
-      return true
-    elseif #value ~= SIZE then
-      return false
     end
-    local version, old_rate, old_period
-    version, life, at, old_rate, old_period, debt, debt_part, level, level_part, refunded =
-      unpack_from(LAYOUT, value)
-    if version ~= VERSION then return false end
-    if rate == 0 then rate, period = old_rate, old_period end
-    if old_rate == rate and old_period == period then
-      refill(now, rate, period)
-      return true
-    end
-    -- The stored rate holds until the caller's took over, `age` ago. The key is saved even if the
-    -- call charges nothing, since its expiry belongs to the old rate.
-    refill(now - age, old_rate, old_period)
-    debt_part = divide(debt_part, period, 0, old_period)
-    level_part = divide(level_part, period, 0, old_period)
-    refill(now, rate, period)
-    save()
+    if debt + debt_part == 0 then period, rate = own_period, own_rate end
     return true
+  end
+
+  -- Makes the debt refill at the caller's rate. Returns true instead if that is slower, and
+  -- `may_slow` is false.
+  local function convert(may_slow)
+    if rate == own_rate and period == own_period then return false end
+    if not may_slow and divide(own_rate, period, 0, own_period) < rate then return true end
+    debt_part = divide(debt_part, own_period, 0, period)
+    level_part = divide(level_part, own_period, 0, period)
+    period, rate = own_period, own_rate
+    save()
   end
 
   local function spent()
@@ -67,16 +68,16 @@ local bucket_gauge = has_buckets == 1 and function()
     return wait(capacity)
   end
 
-  local function add(cost, fresh_life)
+  local function add(cost, fresh)
     if debt + debt_part == 0 or debt + cost > FULL or level + cost > 2 * FULL then
-      life, level, level_part, refunded = fresh_life, 0, 0, 0
+      generation, level, level_part, refunded = fresh, 0, 0, 0
     end
     debt, level = debt + cost < FULL and debt + cost or FULL, level + cost
     save()
-    return life, period, debt, debt_part, level, level_part, refunded
+    return generation, period, debt, debt_part, level, level_part, refunded
   end
 
-  if only_charges then return { load, spent, wait, recovery, add } end
+  if only_charges then return { load, spent, wait, recovery, add, convert = convert } end
 
   local function amount(whole, part)
     local carried = floor(part / period)
@@ -110,8 +111,8 @@ local bucket_gauge = has_buckets == 1 and function()
   -- Changes the debt by `by`, and counts `given` as refunded.
   local function shift(by, given)
     debt, level, refunded = debt + by, level + by, refunded + given
-    -- A count that could no longer be exact ends the life.
-    if refunded > 2 * FULL then life, refunded = first_life, 0 end
+    -- A count that could no longer be exact ends the generation.
+    if refunded > 2 * FULL then generation, refunded = random, 0 end
     save()
   end
 
@@ -122,8 +123,8 @@ local bucket_gauge = has_buckets == 1 and function()
     shift(0, back + (back_part > 0 and 1 or 0))
   end
 
-  local function refund(tokens, charged, is_turn, its_life, ...)
-    if debt + debt_part > 0 and life == its_life then
+  local function refund(tokens, charged, is_turn, its_generation, ...)
+    if debt + debt_part > 0 and generation == its_generation then
       lower(returnable(tokens, charged, is_turn, ...))
     end
   end
@@ -132,9 +133,9 @@ local bucket_gauge = has_buckets == 1 and function()
     if debt + debt_part > 0 then lower(lesser(cost, 0, debt, debt_part)) end
   end
 
-  local function standing()
-    return life, period, debt, debt_part, level, level_part, refunded
+  local function snapshot()
+    return generation, period, debt, debt_part, level, level_part, refunded
   end
 
-  return { load, spent, wait, recovery, add, refund, credit, standing, shift }
+  return { load, spent, wait, recovery, add, refund, credit, snapshot, shift, convert = convert }
 end

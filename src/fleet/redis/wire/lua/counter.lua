@@ -3,7 +3,7 @@
 local counter_gauge = has_counters == 1 and function()
   local LAYOUT, SIZE = '<Bdddd', 33
   -- `left` is the weight of `previous`, out of one period.
-  local slot, capacity, period, life, opened, previous, current, left
+  local slot, capacity, period, generation, opened, previous, current, left
 
   local function load(index, _, most, length)
     slot, capacity, period = index, most, length
@@ -11,9 +11,9 @@ local counter_gauge = has_counters == 1 and function()
     local value = values[index]
     if value then
       if #value ~= SIZE then return false end
-      local version, its_life, stored, earlier, later = unpack_from(LAYOUT, value)
+      local version, its_generation, stored, earlier, later = unpack_from(LAYOUT, value)
       if version ~= VERSION then return false end
-      life = its_life
+      generation = its_generation
       -- A clock that has stepped back counts as the start of the stored window.
       if stored >= opened then
         opened, previous, current = stored, earlier, later
@@ -45,21 +45,21 @@ local counter_gauge = has_counters == 1 and function()
   end
 
   local function save()
-    values[slot] = pack(LAYOUT, VERSION, life, opened, previous, current)
+    values[slot] = pack(LAYOUT, VERSION, generation, opened, previous, current)
     recoveries[slot] = wait(capacity)
   end
 
-  local function add(cost, fresh_life)
-    if previous + current == 0 then life = fresh_life end
+  local function add(cost, fresh)
+    if previous + current == 0 then generation = fresh end
     current = min(current + cost, FULL)
     save()
-    return life, opened, 0, 0, 0, 0, 0
+    return generation, opened, 0, 0, 0, 0, 0
   end
 
   if only_charges then return { load, spent, wait, recovery, add } end
 
-  local function refund(tokens, _, _, its_life, its_window)
-    if previous + current == 0 or life ~= its_life then return end
+  local function refund(tokens, _, _, its_generation, its_window)
+    if previous + current == 0 or generation ~= its_generation then return end
     if its_window == opened and current < FULL then
       current = max(current - tokens, 0)
     elseif its_window + period == opened and previous < FULL then

@@ -1,4 +1,4 @@
--- Reading a record from ARGV[1], and running it on one key. `script.rs` writes the records, and
+-- Reading a record from ARGV[1], and running it on one key. `call.rs` writes the records, and
 -- `reply.rs` reads the replies.
 
 local records = ARGV[1]
@@ -7,6 +7,8 @@ local makers =
   { bucket_gauge, bucket_gauge, window_gauge, window_gauge, counter_gauge, log_gauge, window_gauge }
 local gauges, keepers, kind_in_use = {}, {}, nil
 local load, spent, wait, recovery, add, refund, credit
+-- `shapes.lua` sets it.
+local shape_list
 
 -- The outcome, the cost to charge, and the time until a retry can pass or a reservation may go. A
 -- reservation starts `lead` before the debt ends. For `WAIT`, `most` is the longest delay.
@@ -30,9 +32,9 @@ local function grant(action, kind, capacity, least, most, lead)
 end
 
 -- The record in hand.
-local size, repeats, first_slot, stride, block_offset, turns_offset, plan_offset, source_offset
-local flag_slot, action, kind, wants_stub, held, least, most, capacity, period, rate, age
-local block_span, stub_offset, meets_blocks, meets_plans
+local size, repeats, first_slot, stride, block_offset, turns_offset, shapes_offset, source_offset
+local flag_slot, action, kind, wants_token, held, keeps_source, least, most, capacity, period, rate
+local block_span, payload_offset
 
 -- The end of the calendar window that holds `now`, among the three that the caller sent.
 local read_edges = has_windows == 1 and function()
@@ -43,14 +45,12 @@ local read_edges = has_windows == 1 and function()
 end
 
 local function read_record()
-  local changed_at
-  size, repeats, first_slot, stride, block_offset, turns_offset, plan_offset, source_offset,
-    flag_slot, action, kind, wants_stub, held, least, most, capacity, period, rate, changed_at,
-    block_span, stub_offset = unpack_from('<BBHBhhhhHBBBBddddddd', records, offset)
-  meets_blocks = block_offset ~= 0 or held == 1 or action >= BLOCK
-  meets_plans = plan_offset ~= 0 or action > RESET
-  age = client_time > changed_at and client_time - changed_at or 0
-  offset = (action == REFUND or action == CANCEL) and stub_offset + 56 or stub_offset
+  size, repeats, first_slot, stride, block_offset, turns_offset, shapes_offset, source_offset,
+    flag_slot, action, kind, wants_token, held, keeps_source, least, most, capacity, period, rate,
+    block_span, payload_offset = unpack_from('<BBHBhhhhHBBBBBdddddd', records, offset)
+  local has_payload = action == REFUND or action == CANCEL or action == LIST_BLOCK
+  offset = has_payload and payload_offset + 56 or payload_offset
+  if action >= BLOCK then return end
   if kind == CALENDAR then rate = read_edges() end
   if kind ~= kind_in_use then
     gauges[kind] = gauges[kind] or makers[kind]()
@@ -69,40 +69,50 @@ local give_back = has_refunds == 1 and function(turns)
     (turns and turns.credit or credit)(least)
   else
     local take_back = turns and turns.refund or refund
-    take_back(least, most, action == CANCEL, unpack_from('<ddddddd', records, stub_offset))
+    take_back(least, most, action == CANCEL, unpack_from('<ddddddd', records, payload_offset))
   end
 end
 
 -- Runs the record on one key, as the batch's `number`th. Returns the reply and the outcome.
 local function run(slot, number, may_charge)
-  if action == RESET or recoveries[slot] == 0 then
+  if recoveries[slot] == 0 then
     -- This batch leaves it equal to a new key.
-    values[slot], recoveries[slot] = false, 0
+    values[slot] = false
   elseif not values[slot] and kind ~= LOG and holds_another_type(slot) then
     return bare(UNREADABLE), UNREADABLE
   end
-  if not rate then return bare(MISDATED, now), MISDATED end
-  if not load(slot, kind, capacity, period, rate, age) then return bare(UNREADABLE), UNREADABLE end
+  if not rate then return bare(WRONG_DATE, now), WRONG_DATE end
+  if not load(slot, kind, capacity, period, rate) then return bare(UNREADABLE), UNREADABLE end
   local turns = turns_offset ~= 0 and values[slot + turns_offset] and open_turns(slot)
-  local outcome, cost, span, stub = ALLOWED, 0, 0, nil
+  local outcome, cost, span, token = ALLOWED, 0, 0, nil
   if action < REFUND then
     local lead = turns and turns.lead(least) or 0
+    -- A bucket takes a faster rate from any call, and a slower one only with a charge.
+    local convert = kind <= PACED and least > 0 and action ~= PEEK and gauges[kind].convert
+    local is_slower = convert and convert(false)
     outcome, cost, span = grant(action, kind, capacity, least, most, lead)
+    if is_slower and cost > 0 and may_charge then
+      convert(true)
+      if span > 0 then outcome, cost, span = grant(action, kind, capacity, least, most, lead) end
+    end
+  elseif action == SETTLE then
+    cost = least
   elseif action <= CREDIT then
     give_back(turns)
   end
   if cost == 0 or action == PEEK or not may_charge then
     cost = 0
-  elseif wants_stub == 1 or turns_offset ~= 0 then
+  elseif wants_token == 1 or turns_offset ~= 0 then
     turns = turns or turns_offset ~= 0 and span > 0 and open_turns(slot)
-    stub = pack('<ddddddd', (turns and turns.reserve or add)(cost, first_life + number, span > 0))
+    token = pack('<ddddddd', (turns and turns.reserve or add)(cost, random + number, span > 0))
   else
-    add(cost, first_life + number)
+    add(cost, random + number)
   end
   if turns then turns.close() end
   local used = spent()
-  local reply = pack('<BBddddd', outcome, stub and 1 or 0, cost, used, span,
+  if shapes_offset ~= 0 and used > 0 then shape_list.note(slot, recovery()) end
+  local reply = pack('<BBddddd', outcome, token and 1 or 0, cost, used, span,
     cost > 0 and kind <= COUNTER and recoveries[slot] or recovery(),
     used > 0 and wait(used < capacity and capacity - used + 1 or 1) or 0)
-  return stub and reply .. stub or reply, outcome
+  return token and reply .. token or reply, outcome
 end

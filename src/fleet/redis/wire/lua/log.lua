@@ -14,7 +14,7 @@ local log_gauge = has_logs == 1 and function()
   local MOST_REWRITTEN = 32
   local slot, key, capacity, period, exists
   -- Of the newest entry.
-  local life, latest, before_latest, total
+  local generation, latest, before_latest, total
   -- The index of the first entry that counts, and the cost from there on.
   local first, used
   -- The entries read so far, and the oldest one's place if there is a tree.
@@ -32,7 +32,7 @@ local log_gauge = has_logs == 1 and function()
 
   local function write(index, at, before, after)
     call('LSET', key, format('%d', index),
-      pack(LAYOUT, VERSION, life, at, before % WRAP, after % WRAP))
+      pack(LAYOUT, VERSION, generation, at, before % WRAP, after % WRAP))
   end
 
   local function lowest_bit(place)
@@ -94,7 +94,7 @@ local log_gauge = has_logs == 1 and function()
     if type(newest) ~= 'string' or #newest ~= SIZE or newest:byte() ~= VERSION then
       return is_emptied and call('DEL', key)
     end
-    exists, life, latest, before_latest, total = true, select(2, unpack_from(LAYOUT, newest))
+    exists, generation, latest, before_latest, total = true, select(2, unpack_from(LAYOUT, newest))
     if latest + period > now and not is_emptied then
       local oldest, counts_from = call('LINDEX', key, '0'), max(now, latest) - period + 1
       local at, before = fields(oldest)
@@ -134,16 +134,16 @@ local log_gauge = has_logs == 1 and function()
     entries, origin, first = { [0] = entries[first] }, origin and origin + first, 0
   end
 
-  local function add(cost, fresh_life)
+  local function add(cost, fresh)
     local is_new = used == 0
     if not is_new and latest >= now then
       cost = min(cost, FULL - (total - before_latest) % WRAP)
       total, entries = (total + cost) % WRAP, {}
       write(-1, latest, before_latest, total)
     else
-      if is_new then life = fresh_life end
+      if is_new then generation = fresh end
       latest, before_latest, total = now, total, (total + cost) % WRAP
-      local newest = pack(LAYOUT, VERSION, life, latest, before_latest, total)
+      local newest = pack(LAYOUT, VERSION, generation, latest, before_latest, total)
       local length = call('RPUSH', key, newest)
       if is_new then entries, origin, first, recoveries[slot] = {}, nil, length - 1, nil end
       entries[length - 1] = newest
@@ -156,10 +156,23 @@ local log_gauge = has_logs == 1 and function()
       used = cost_from(first)
     end
     if first > 0 then drop_expired() end
-    return life, latest, 0, 0, 0, 0, 0
+    return generation, latest, 0, 0, 0, 0, 0
   end
 
-  if only_charges then return { load, spent, wait, recovery, add } end
+  -- Replaces the entries, of which none counts, with those of the log in `source`.
+  local function copy(source)
+    local all, existed = call('LRANGE', KEYS[source], '0', '-1'), exists
+    for from = 1, #all, AT_ONCE do
+      call('RPUSH', key, unpack(all, from, min(from + AT_ONCE - 1, #all)))
+    end
+    if existed then call('LTRIM', key, format('%d', -#all), '-1') end
+    recoveries[slot] = nil
+    load(slot, LOG, capacity, period)
+    exists = existed
+    expire()
+  end
+
+  if only_charges then return { load, spent, wait, recovery, add, copy = copy } end
 
   -- Takes `cost` out of the latest entries.
   local function credit(cost)
@@ -196,7 +209,7 @@ local log_gauge = has_logs == 1 and function()
 
   local function note_in_tree(index, back)
     if not origin then
-      origin = first_life % 2 ^ 40 + 1
+      origin = random % 2 ^ 40 + 1
       write_node(0, 0)
     end
     while index >= 0 do
@@ -205,8 +218,8 @@ local log_gauge = has_logs == 1 and function()
     end
   end
 
-  local function refund(tokens, _, _, its_life, its_time)
-    if used == 0 or life ~= its_life then return end
+  local function refund(tokens, _, _, its_generation, its_time)
+    if used == 0 or generation ~= its_generation then return end
     local index = search(first, is_before, its_time)
     if not entry(index) or fields(entry(index)) ~= its_time then return end
     local held = cost_from(index) - cost_after(index)
@@ -219,5 +232,5 @@ local log_gauge = has_logs == 1 and function()
     load(slot, LOG, capacity, period)
   end
 
-  return { load, spent, wait, recovery, add, refund, credit }
+  return { load, spent, wait, recovery, add, refund, credit, copy = copy }
 end

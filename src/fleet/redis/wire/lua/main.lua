@@ -2,16 +2,27 @@
 
 local replies = { pack('<d', server_time) }
 
-local function put_off_for_flag()
+local function ask_for_block_key()
   return bare(FLAGGED, block_left(flag_slot) or 1), FLAGGED
+end
+
+local run_heartbeat = make_heartbeat and make_heartbeat()
+
+-- An action on a key that holds no count.
+local function run_uncounted(slot)
+  if action >= LIST_BLOCK then return run_heartbeat(slot) end
+  if action == READ_SHAPES then return shape_list.read(slot) end
+  delete(slot)
+  return bare(ALLOWED)
 end
 
 -- Reads the next record, and returns what decides it.
 local function next_decider()
   read_record()
-  if meets_blocks then return run_guarded end
-  if values[flag_slot] and block_left(flag_slot) ~= 0 then return put_off_for_flag end
-  return meets_plans and run_planned or run
+  if action > BLOCK then return run_uncounted end
+  if block_offset ~= 0 or held == 1 or action == BLOCK then return run_guarded end
+  if values[flag_slot] and block_left(flag_slot) ~= 0 then return ask_for_block_key end
+  return source_offset ~= 0 and run_with_source or run
 end
 
 local number, length = 1, #records

@@ -5,16 +5,16 @@
 -- microseconds since the Unix epoch.
 --
 -- Each algorithm is a gauge: `load` reads one key, and the other functions speak of that key.
---   load(slot, kind, capacity, period, rate, age)  false if the stored value is not ours
+--   load(slot, kind, capacity, period, rate)       false if the stored value is not ours
 --   spent()                                        the cost that counts, rounded up
 --   wait(cost)                                     the time until `cost` more is within capacity
 --   recovery()                                     the time until the key equals a new one
---   add(cost, fresh_life)                          charges it, and returns a stub of 7 numbers
---   refund(tokens, charged, is_turn, stub...)
+--   add(cost, fresh)                          charges it, and returns a token of 7 numbers
+--   refund(tokens, charged, is_turn, token...)
 --   credit(cost)
 --
--- A slot is a position in KEYS, which holds no key twice. A key's life is a random number, drawn
--- whenever it starts afresh. A stub from another life refunds nothing.
+-- A slot is a position in KEYS, which holds no key twice. A key's generation is a random
+-- number, drawn whenever it starts afresh. A token from another generation refunds nothing.
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, min, max, format = math.floor, math.min, math.max, string.format
@@ -22,9 +22,9 @@ local floor, min, max, format = math.floor, math.min, math.max, string.format
 local VERSION = 1
 local BUCKET, PACED, WINDOW, FROM_FIRST, COUNTER, LOG, CALENDAR = 1, 2, 3, 4, 5, 6, 7
 local TAKE, PEEK, CHARGE, RESERVE, WAIT = 1, 2, 3, 4, 5
-local REFUND, CANCEL, CREDIT, RESET = 6, 7, 8, 9
-local RAISE, MOVE, ADOPT, READ_PLAN, BLOCK, UNBLOCK = 10, 11, 12, 13, 14, 15
-local ALLOWED, LIMITED, IMPOSSIBLE, UNREADABLE, FLAGGED, MISDATED, MOVED = 0, 1, 2, 3, 6, 7, 8
+local REFUND, CANCEL, CREDIT, SETTLE, MOVE = 6, 7, 8, 9, 10
+local BLOCK, DELETE, READ_SHAPES, LIST_BLOCK, READ_BLOCKS, COUNT_INSTANCES = 11, 12, 13, 14, 15, 16
+local ALLOWED, LIMITED, IMPOSSIBLE, UNREADABLE, FLAGGED, WRONG_DATE, DATA = 0, 1, 2, 3, 6, 7, 8
 local EXACT = 2 ^ 53
 -- Twice the largest capacity. It stands for a debt too large to count, which no refund lowers.
 local FULL = 2e15
@@ -32,9 +32,9 @@ local FULL = 2e15
 local HORIZON = 4e15
 
 -- Every run makes its functions anew, at a cost, so the caller says which of them its batch needs.
-local supplied_time, deadline, first_life, client_time, has_buckets, has_windows, has_counters,
-  has_logs, has_turns, has_plans, has_blocks, has_refunds, offset =
-  unpack_from('<ddddBBBBBBBB', ARGV[1])
+local supplied_time, deadline, random, has_buckets, has_windows, has_counters, has_logs,
+  has_turns, has_shapes, has_sources, has_blocks, has_refunds, has_heartbeats, offset =
+  unpack_from('<dddBBBBBBBBBB', ARGV[1])
 local only_charges = has_refunds + has_turns == 0
 local time = call('TIME')
 local server_time = time[1] * 1e6 + time[2]
@@ -102,4 +102,13 @@ end
 -- A reply without figures.
 local function bare(outcome, span)
   return pack('<BBddddd', outcome, 0, 0, 0, span or 0, 0, 0)
+end
+
+-- A reply that is followed by `bytes`.
+local function data(bytes)
+  return bare(DATA, #bytes) .. bytes
+end
+
+local function delete(slot)
+  values[slot], recoveries[slot] = false, 0
 end

@@ -7,8 +7,8 @@
 
 local turn_keeper = has_turns == 1 and function(bucket)
   local LAYOUT, SIZE, MOST_GAPS = '<Bddddd', 41, 16
-  local _, _, _, recovery, add, refund, credit, standing, shift = unpack(bucket)
-  local slot, is_paced, capacity, life, level
+  local _, _, _, recovery, add, refund, credit, snapshot, shift = unpack(bucket)
+  local slot, is_paced, capacity, generation, level
   -- Refill has reached `refilled`. A token bucket's turn has come if it ends by `come`, and a
   -- leaky bucket's if it starts by then.
   local refilled, come
@@ -50,12 +50,13 @@ local turn_keeper = has_turns == 1 and function(bucket)
 
   local function open(index, paced, burst)
     local debt, debt_part, _
-    life, _, debt, debt_part, level = standing()
+    generation, _, debt, debt_part, level = snapshot()
     slot, is_paced, capacity, last, largest, gaps = index, paced, burst, nil, 0, {}
     local value = values[slot]
-    if debt + debt_part == 0 or not value or #value < SIZE or (#value - SIZE) % 16 > 0 then return end
-    local version, its_life, its_last, its_largest, seen, lent = unpack_from(LAYOUT, value)
-    if version ~= VERSION or its_life ~= life then return end
+    if debt + debt_part == 0 or not value then return end
+    if #value < SIZE or (#value - SIZE) % 16 > 0 then return end
+    local version, its_generation, its_last, its_largest, seen, lent = unpack_from(LAYOUT, value)
+    if version ~= VERSION or its_generation ~= generation then return end
     refilled = level - debt
     come = refilled - min(debt_part, 1) + (paced and 0 or capacity)
     local taken = min(max(level - seen, 0), lent)
@@ -73,7 +74,7 @@ local turn_keeper = has_turns == 1 and function(bucket)
 
   local function close()
     if not last then
-      if values[slot] then values[slot], recoveries[slot] = false, 0 end
+      if values[slot] then delete(slot) end
       return
     end
     while #gaps > MOST_GAPS do
@@ -85,7 +86,7 @@ local turn_keeper = has_turns == 1 and function(bucket)
     end
     local lent = is_paced and 0 or min(total_gap(), max(capacity - largest, 0))
     move(-lent, 0)
-    local parts = { pack(LAYOUT, VERSION, life, last, largest, level, lent) }
+    local parts = { pack(LAYOUT, VERSION, generation, last, largest, level, lent) }
     for index, gap in ipairs(gaps) do parts[index + 1] = pack('<dd', gap.from, gap.to) end
     values[slot], recoveries[slot] = table.concat(parts), recovery()
   end
@@ -98,32 +99,32 @@ local turn_keeper = has_turns == 1 and function(bucket)
     return 0
   end
 
-  local function reserve(cost, fresh_life, has_turn)
+  local function reserve(cost, fresh, has_turn)
     local ahead, gap = lead(cost)
-    if gap then gap.from = gap.from + cost else add(cost, fresh_life) end
-    local its_life, period, debt, debt_part, its_level, level_part, refunded = standing()
-    if its_life ~= life then last, gaps = nil, {} end
-    life, level = its_life, its_level
+    if gap then gap.from = gap.from + cost else add(cost, fresh) end
+    local its_generation, period, debt, debt_part, its_level, level_part, refunded = snapshot()
+    if its_generation ~= generation then last, gaps = nil, {} end
+    generation, level = its_generation, its_level
     local behind = gap and ahead - cost or 0
     if has_turn then last, largest = max(last or 0, level - behind), max(largest, cost) end
-    return life, period, debt - behind, debt_part, level - behind, level_part, refunded
+    return generation, period, debt - behind, debt_part, level - behind, level_part, refunded
   end
 
   local function give_back(tokens, charged, _, ...)
-    local its_life, _, its_debt, _, its_level, _, refunded_before = ...
-    if its_life ~= life then return end
+    local its_generation, _, its_debt, _, its_level, _, refunded_before = ...
+    if its_generation ~= generation then return end
     local has_come = last and its_level - (is_paced and charged or 0) <= come
     if not last or its_level > last or (has_come and its_level == last) then
       local is_followed = last and its_level < level
       if last and its_level == last then forget(0) end
       refund(tokens, charged, is_followed, ...)
-      level = select(5, standing())
+      level = select(5, snapshot())
       return
     end
     local to = its_level
     if has_come then
       -- As in the bucket's own refund, other refunds may have shortened the debt ahead of it.
-      to = to - min(select(7, standing()) - refunded_before, max(its_debt + 1 - charged, 0))
+      to = to - min(select(7, snapshot()) - refunded_before, max(its_debt + 1 - charged, 0))
     elseif not is_paced then
       -- What is kept keeps its time, which goes by where it ends.
       to = to - charged + tokens

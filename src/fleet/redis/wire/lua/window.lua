@@ -1,9 +1,10 @@
 -- The fixed window: counted from 1970, from a key's first call, or on a calendar. Each window is a
--- life. A calendar's `period` is nominal, and its window counts as opened that long before it ends.
+-- generation. A calendar's `period` is nominal, and its window counts as opened that long before it
+-- ends.
 
 local window_gauge = has_windows == 1 and function()
   local LAYOUT, SIZE = '<Bddd', 25
-  local slot, capacity, period, life, opened, count, is_calendar
+  local slot, capacity, period, generation, opened, count, is_calendar
 
   local function load(index, kind, most, length, closes)
     slot, capacity, period, is_calendar = index, most, length, kind == CALENDAR
@@ -11,7 +12,7 @@ local window_gauge = has_windows == 1 and function()
     if value then
       if #value ~= SIZE then return false end
       local version
-      version, life, opened, count = unpack_from(LAYOUT, value)
+      version, generation, opened, count = unpack_from(LAYOUT, value)
       if version ~= VERSION then return false end
     end
     if not value or now >= opened + period then
@@ -34,16 +35,16 @@ local window_gauge = has_windows == 1 and function()
   end
 
   local function save()
-    values[slot] = pack(LAYOUT, VERSION, life, opened, count)
+    values[slot] = pack(LAYOUT, VERSION, generation, opened, count)
     -- A calendar's is kept for another period, in case the clock is set back.
     recoveries[slot] = is_calendar and opened + 2 * period - now or wait(capacity)
   end
 
-  local function add(cost, fresh_life)
-    if count == 0 then life = fresh_life end
+  local function add(cost, fresh)
+    if count == 0 then generation = fresh end
     count = min(count + cost, FULL)
     save()
-    return life, 0, 0, 0, 0, 0, 0
+    return generation, 0, 0, 0, 0, 0, 0
   end
 
   if only_charges then return { load, spent, wait, recovery, add } end
@@ -54,8 +55,8 @@ local window_gauge = has_windows == 1 and function()
     save()
   end
 
-  local function refund(tokens, _, _, its_life)
-    if count < FULL and life == its_life then credit(tokens) end
+  local function refund(tokens, _, _, its_generation)
+    if count < FULL and generation == its_generation then credit(tokens) end
   end
 
   return { load, spent, wait, recovery, add, refund, credit }

@@ -1,27 +1,67 @@
 //! Shared limits that differ by key.
 
-mod update;
-
 use std::fmt;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
+use super::builder::RedisBuilder;
 use super::context::LimiterContext;
-use super::fleet_policy::{FleetPolicy, PolicyUpdate};
+use super::group::RedisLimit;
+use super::heartbeat;
 use super::key_limit::KeyLimit;
 use super::operations::operations;
-use super::{RedisBuilder, RedisLimit, RedisReceipt, RedisWait};
+use super::plan::{OWN_POLICY_TIER, Plan};
+use super::receipt::RedisReceipt;
+use super::under::RedisUnder;
+use super::wait::RedisWait;
 use crate::decision::Decision;
 use crate::error::Error;
 use crate::fleet::StableKey;
 use crate::fleet::redis::connection::RedisStore;
-use crate::fleet::redis::wire::names::Tag;
-use crate::limiter::tiers::routes::{IfIncompatible, Routes};
-use crate::limiter::tiers::{TieredLimiter, Tiers};
+use crate::fleet::redis::wire::ScriptPolicy;
+use crate::limiter::tiers::routes::{Destination, IfIncompatible, Planner, Routes};
+use crate::limiter::tiers::{StagedTiers, Tier, Tiers};
 use crate::policy::Policy;
-use update::{local_shares, shapes_of};
+use crate::sync::unpoisoned;
+
+impl Destination for Plan {
+    fn named_tier(&self) -> Option<&str> {
+        self.tier.as_deref().filter(|it| *it != OWN_POLICY_TIER)
+    }
+    fn policy(&self) -> Policy {
+        self.policy
+    }
+}
+struct Plans(IfIncompatible, bool);
+impl Planner<Plan> for Plans {
+    fn tier(
+        &mut self,
+        name: &str,
+        tier: &Tier,
+        old: Option<&Arc<Plan>>,
+    ) -> Result<Arc<Plan>, Error> {
+        ScriptPolicy::of(tier.policy())?;
+        if let Some(old) = old {
+            self.0.carries(old.policy, tier.policy())?;
+        }
+        Ok(Arc::new(Plan {
+            policy: tier.policy(),
+            tier: Some(name.into()),
+            block_when_limited: tier.block_when_limited.map(crate::clock::nanos),
+            is_per_tier: self.1,
+        }))
+    }
+    fn own_policy(&mut self, policy: Policy, _: Option<&Arc<Plan>>) -> Result<Arc<Plan>, Error> {
+        Ok(Arc::new(Plan {
+            policy,
+            tier: Some(OWN_POLICY_TIER.into()),
+            block_when_limited: None,
+            is_per_tier: self.1,
+        }))
+    }
+}
 
 /// [`TieredLimiter`] with its counts on a server. Clones are cheap and share their state.
 ///
@@ -45,7 +85,6 @@ use update::{local_shares, shapes_of};
 pub struct RedisTieredLimiter<K: ToOwned + ?Sized> {
     pub(super) context: Arc<LimiterContext>,
     pub(super) routes: Arc<ArcSwap<FleetRoutes<K>>>,
-    pub(super) local: Option<TieredLimiter<K>>,
     /// Whatever the tiers say.
     keep_usage: bool,
     /// Routes that a call was still reading when they were replaced, for a later update to free.
@@ -53,7 +92,7 @@ pub struct RedisTieredLimiter<K: ToOwned + ?Sized> {
     retired: Arc<Mutex<Vec<Arc<FleetRoutes<K>>>>>,
 }
 
-type FleetRoutes<K> = Routes<<K as ToOwned>::Owned, FleetPolicy>;
+type FleetRoutes<K> = Routes<<K as ToOwned>::Owned, Plan>;
 
 impl<K> RedisBuilder<RedisTieredLimiter<K>, Tiers<K::Owned>>
 where
@@ -75,16 +114,11 @@ where
     pub fn build(self) -> Result<RedisTieredLimiter<K>, Error> {
         let keep_usage = self.keep_usage;
         let (context, tiers) = self.finish()?;
-        let shares = local_shares(&context, &tiers, context.instances(), keep_usage)?;
-        let shares = TieredLimiter::builder(shares).name(&context.name);
-        let mut update = PolicyUpdate::new(IfIncompatible::Fail);
-        let shapes = shapes_of(&tiers);
-        let routes = Routes::plan(tiers, &context.hasher, None, &mut update)?;
-        update.carry_out();
-        context.set_keeping(keep_usage || routes.keep_usage, shapes);
-        let local = context.local_clock().map(|clock| shares.clock(clock).build()).transpose()?;
+        context.add_shapes(tiers.iter().map(|(name, tier)| (Some(name), tier.policy())));
+        let mut plans = Plans(IfIncompatible::Fail, !(keep_usage || tiers.keep_usage));
+        let routes = Routes::plan(tiers, &context.hasher, None, &mut plans)?;
         let (routes, retired) = (ArcSwap::from_pointee(routes).into(), Arc::default());
-        Ok(RedisTieredLimiter { context, routes, local, keep_usage, retired })
+        Ok(RedisTieredLimiter { context: heartbeat::start(context), routes, keep_usage, retired })
     }
 }
 
@@ -122,6 +156,74 @@ where
         RedisInTier { limiter: self, tier }
     }
 
+    /// The same calls under `policy`, as in [`RedisLimiter::under`](super::RedisLimiter::under).
+    pub fn under(&self, policy: Policy) -> RedisUnder<'_, K> {
+        RedisUnder::new(&self.context, Plan { tier: Some(OWN_POLICY_TIER.into()), ..policy.into() })
+    }
+
+    /// A copy of the tiers in force.
+    pub fn tiers(&self) -> Tiers<K::Owned> {
+        self.routes.load_full().config()
+    }
+
+    /// Puts `tiers` in force in this instance, as
+    /// [`TieredLimiter::set_tiers`](crate::TieredLimiter::set_tiers) does.
+    pub fn set_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
+        self.prepare(IfIncompatible::Fail, |_| tiers).map(|commit| commit())
+    }
+
+    /// [`set_tiers`](Self::set_tiers) on an edited copy of the tiers in force, with no other
+    /// update in between.
+    pub fn update_tiers(&self, edit: impl FnOnce(&mut Tiers<K::Owned>)) -> Result<(), Error> {
+        self.prepare(IfIncompatible::Fail, |it| {
+            let mut t = it.config();
+            edit(&mut t);
+            t
+        })
+        .map(|commit| commit())
+    }
+
+    /// [`set_tiers`](Self::set_tiers), but a tier may change its shape. Its keys then start afresh.
+    pub fn replace_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
+        self.prepare(IfIncompatible::Reset, |_| tiers).map(|commit| commit())
+    }
+
+    /// [`set_tiers`](Self::set_tiers), to be done together with other limiters' by
+    /// [`set_all_tiers`](crate::set_all_tiers).
+    pub fn stage_tiers(&self, tiers: Tiers<K::Owned>) -> StagedTiers<'_> {
+        let address = Arc::as_ptr(&self.context).addr();
+        StagedTiers::new(address, self.name(), || self.prepare(IfIncompatible::Fail, |_| tiers))
+    }
+
+    fn prepare(
+        &self,
+        i: IfIncompatible,
+        next: impl FnOnce(&FleetRoutes<K>) -> Tiers<K::Owned>,
+    ) -> Result<Box<dyn FnOnce() + '_>, Error> {
+        let (lock, old) = (unpoisoned(self.retired.lock()), self.routes.load_full());
+        let tiers = next(&old);
+        self.context.add_shapes(tiers.iter().map(|(name, tier)| (Some(name), tier.policy())));
+        let mut plans = Plans(i, !(self.keep_usage || tiers.keep_usage));
+        let new = Routes::plan(tiers, &self.context.hasher, Some(&old), &mut plans)?;
+        Ok(Box::new(move || {
+            for key in old.listed_keys().chain(new.listed_keys()) {
+                self.key_limit(std::borrow::Borrow::borrow(key)).take_over_from_tier();
+            }
+            self.routes.store(Arc::new(new));
+            drop(lock)
+        }))
+    }
+
+    /// See [`RedisLimiter::instances`](super::RedisLimiter::instances).
+    pub fn instances(&self) -> u32 {
+        self.context.instances() as u32
+    }
+
+    /// Changes [`instances`](RedisBuilder::instances). Fails on 0.
+    pub fn set_instances(&self, instances: u32) -> Result<(), Error> {
+        self.context.set_instances(instances)
+    }
+
     /// Whether the key is assigned a tier or a policy, instead of falling to the default.
     pub fn is_assigned(&self, key: &K) -> bool {
         self.routes.load().listed(self.context.hasher.hash_one(key), key).is_some()
@@ -143,14 +245,15 @@ where
         [from, to].into_iter().try_for_each(|name| self.routes.load().tier(name).map(drop))?;
         let [old, new] = [from, to].map(|tier| self.key_limit_in(Some(tier), key));
         // A policy of its own takes the place of both.
-        if Arc::ptr_eq(&old.fleet_policy, &new.fleet_policy) {
+        if old.plan == new.plan {
             return Ok(());
         }
-        if let Some(local) = &self.local {
-            self.context.arrears.freeze();
-            local.move_key(key, from, to)?;
-        }
-        new.take_over(&old).await
+        new.move_from(&old).await
+    }
+
+    #[cfg(feature = "tower")]
+    pub(super) fn context(&self) -> &Arc<LimiterContext> {
+        &self.context
     }
 
     fn key_limit(&self, key: &K) -> KeyLimit {
@@ -159,16 +262,11 @@ where
 
     pub(super) fn key_limit_in(&self, tier: Option<&str>, key: &K) -> KeyLimit {
         let (routes, hash) = (self.routes.load(), self.context.hasher.hash_one(key));
-        let share = |local: &TieredLimiter<K>| {
-            local.route_in(tier, key, |engine, hash| (engine.clone(), hash))
-        };
-        KeyLimit {
-            context: self.context.clone(),
-            fleet_policy: routes.choose(routes.listed(hash, key), tier).clone(),
-            local: self.local.as_ref().map(share),
-            hash,
-            tag: Tag::of(key),
-        }
+        KeyLimit::new(
+            &self.context,
+            Plan::clone(routes.choose(routes.listed(hash, key), tier)),
+            key,
+        )
     }
 
     /// A key's lease depends on its tier, so its `KeyLimit` looks for it.
@@ -209,7 +307,6 @@ impl<K: ToOwned + ?Sized> Clone for RedisTieredLimiter<K> {
         Self {
             context: self.context.clone(),
             routes: self.routes.clone(),
-            local: self.local.clone(),
             keep_usage: self.keep_usage,
             retired: self.retired.clone(),
         }

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::fleet::redis::wire::script::{RefundToken, ScriptAction};
+use crate::fleet::redis::wire::{RefundToken, ScriptAction};
 use crate::sync::unpoisoned;
 
 /// One or more calls' costs on one key. Their receipts each hold a clone.
 #[derive(Clone, Default)]
-pub(super) struct OwedCost(Arc<Mutex<State>>);
+pub(super) struct UnsentCost(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -16,7 +16,7 @@ struct State {
     /// The server's charge for them, less refunds. It leaves out what had stopped counting.
     paid: Option<(RefundToken, u64)>,
     /// Another that has taken this one's place.
-    merged_into: Option<OwedCost>,
+    merged_into: Option<UnsentCost>,
 }
 
 impl State {
@@ -29,7 +29,7 @@ impl State {
     }
 }
 
-impl OwedCost {
+impl UnsentCost {
     pub(super) fn new(cost: u64) -> Self {
         Self(Arc::new(Mutex::new(State { cost, ..State::default() })))
     }
@@ -40,11 +40,6 @@ impl OwedCost {
 
     pub(super) fn has_receipts(&self) -> bool {
         Arc::strong_count(&self.0) > 1
-    }
-
-    pub(super) fn cap(&self, most: u64) {
-        let mut state = unpoisoned(self.0.lock());
-        state.cost = state.cost.min(most);
     }
 
     /// Takes over `other`, which is unpaid, and the refunds of its receipts.

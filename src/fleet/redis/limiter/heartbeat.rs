@@ -1,0 +1,55 @@
+//! A limiter's regular call to the server, by which it learns what it will need if the server goes
+//! away: how many instances there are, and which keys are blocked.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::context::LimiterContext;
+use crate::fleet::redis::connection::WhenOverloaded;
+use crate::fleet::redis::wire::{ScriptAction, SideKeys};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// The pauses double from this one, so that instances which start together soon see each other.
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// The number of instances is the largest of this many answers. After an outage the server counts
+/// from nothing, and the first instance to return must not think that it is alone.
+const ANSWERS_KEPT: usize = 5;
+/// The script's `PAGE`.
+const FULL_PAGE: usize = 500;
+/// After a full page of blocks the next one is read this soon.
+const PAGE_PAUSE: Duration = Duration::from_millis(50);
+
+pub(super) fn start(context: LimiterContext) -> Arc<LimiterContext> {
+    let context = Arc::new(context);
+    context.store.context().runtime.spawn(run(Arc::downgrade(&context)));
+    context
+}
+
+/// Runs until the limiter is dropped.
+async fn run(context: Weak<LimiterContext>) {
+    let (mut last_round, mut after) = (0, 0);
+    let (mut counts, mut pause) = ([1; ANSWERS_KEPT], FIRST_PAUSE);
+    while let Some(context) = context.upgrade() {
+        let send = |end, action, sides| {
+            context.send(context.limiter_call(end, action, sides), WhenOverloaded::Wait, |_| {})
+        };
+        let counted =
+            send("instances", ScriptAction::CountInstances { last_round }, SideKeys::default());
+        let ends =
+            SideKeys { block: Some(context.limiter_key("block-ends")), ..SideKeys::default() };
+        let read = send("block-changes", ScriptAction::ReadBlocks { after }, ends);
+        let mut changes = 0;
+        if let Some((round, count)) = counted.await.and_then(|reply| reply.instances()) {
+            counts.rotate_right(1);
+            (last_round, counts[0]) = (round, count);
+            context.learn_instances(counts.into_iter().max().unwrap_or(count));
+        }
+        for change in read.await.iter().flat_map(|reply| reply.block_changes()) {
+            context.blocks.learn(&change);
+            (after, changes) = (change.position, changes + 1);
+        }
+        drop(context);
+        tokio::time::sleep(if changes == FULL_PAGE { PAGE_PAUSE } else { pause }).await;
+        pause = INTERVAL.min(2 * pause);
+    }
+}
