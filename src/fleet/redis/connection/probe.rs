@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::context::StoreContext;
 use crate::fleet::redis::wire::names::slot_of;
-use crate::fleet::redis::wire::{Operation, ScriptAction, ScriptCall, ScriptPolicy, SideKeys};
+use crate::fleet::redis::wire::{CallOptions, Operation, ScriptAction, ScriptCall, ScriptPolicy};
 
 pub(super) const SLOTS: u16 = 16_384;
 
@@ -32,7 +32,7 @@ pub(super) fn probe_call(context: &StoreContext, slot: u16) -> ScriptCall {
     let action = ScriptAction::Decide { operation: Operation::Charge(1), wants_token: false };
     for tag in tags {
         let key = format!("{}:v1:{{{tag}}}:probe", context.prefix);
-        call.push(key, ScriptPolicy::PROBE, action, SideKeys::default());
+        call.push(key, ScriptPolicy::PROBE, action, CallOptions::default());
     }
     call
 }

@@ -179,14 +179,14 @@ impl Session {
         deadline: Instant,
     ) -> Cmd {
         let StoreContext { clock, .. } = &*self.context;
-        let supplied_time = clock.is_manual().then(|| clock.now() / 1_000);
+        let own_time = clock.now() / 1_000;
         let deadline = match self.server_time.load(Ordering::Relaxed) {
             0 => None,
             opened => Some(opened + self.micros(deadline)),
         };
         // Each `RandomState` is seeded anew.
         let random = ahash::RandomState::new().hash_one(0);
-        let mut records = wire::header(supplied_time, deadline, random);
+        let mut records = wire::header(own_time, clock.is_manual(), deadline, random);
         let keys = batch::encode(calls, &mut records);
         let mut command = Cmd::with_capacity(keys.len() + 4, 96 * (keys.len() + 1) + records.len());
         match sends_source {

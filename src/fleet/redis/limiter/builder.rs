@@ -129,6 +129,7 @@ impl<L, P> RedisBuilder<L, P> {
             given_instances: 0.into(),
             learned_instances: 1.into(),
             known_shapes: Default::default(),
+            rate_changes: Default::default(),
             hasher: key_hasher(),
             store,
             name,

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::sync::oneshot;
 
 use super::known_blocks::KnownBlocks;
@@ -13,15 +13,20 @@ use super::lease::Leases;
 use super::local::{LocalCount, LocalShare};
 use super::per_key::PerKey;
 use super::plan::Plan;
+use super::queue::Queue;
 use super::unsent::Unsent;
-use super::wait::Queue;
 use crate::decision::Decision;
 use crate::error::Error;
 use crate::fleet::redis::connection::{RedisStore, WhenOverloaded};
 use crate::fleet::redis::wire::names::{Tag, limiter_name, limiter_slot};
-use crate::fleet::redis::wire::{Reply, ScriptAction, ScriptCall, ScriptPolicy, SideKeys};
+use crate::fleet::redis::wire::{
+    CallOptions, RateChange, Reply, ScriptAction, ScriptCall, ScriptPolicy,
+};
 use crate::fleet::{Share, StableKey};
 use crate::policy::Policy;
+
+/// A key that has had no call during more changes than this keeps its rate until its next call.
+const MOST_RATE_CHANGES: usize = 8;
 
 /// What decides a call while the server is away. Every such decision
 /// [is degraded](crate::Decision::is_degraded).
@@ -61,10 +66,20 @@ pub(super) struct LimiterContext {
     /// Each shape that the limiter's settings have named, with the tiers that had it. A count of
     /// any other shape is listed on the server, so that `reset` finds it.
     pub known_shapes: ArcSwap<BTreeMap<String, BTreeSet<Arc<str>>>>,
+    /// The latest changes of the limiter's own rate, in order. The script applies them to each key that it meets.
+    pub rate_changes: ArcSwapOption<Vec<RateChange>>,
     pub hasher: ahash::RandomState,
 }
 
 impl LimiterContext {
+    /// The caller keeps other changes out.
+    pub(super) fn note_rate_change(&self, from: ScriptPolicy, to: ScriptPolicy) {
+        let Some(change) = RateChange::new(from, to, self.now()) else { return };
+        let earlier = self.rate_changes.load_full().unwrap_or_default();
+        let kept = &earlier[earlier.len().saturating_sub(MOST_RATE_CHANGES - 1)..];
+        self.rate_changes.store(Some([kept, &[change]].concat().into()));
+    }
+
     fn now(&self) -> u64 {
         self.store.context().clock.now()
     }
@@ -186,9 +201,9 @@ impl LimiterContext {
         &self,
         end: &str,
         action: ScriptAction,
-        sides: SideKeys,
+        options: CallOptions,
     ) -> ScriptCall {
         let slot = if self.store.is_sharded() { limiter_slot() } else { 0 };
-        ScriptCall::bare(slot, self.limiter_key(end), action, sides)
+        ScriptCall::bare(slot, self.limiter_key(end), action, options)
     }
 }

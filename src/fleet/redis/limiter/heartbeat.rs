@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::context::LimiterContext;
 use crate::fleet::redis::connection::WhenOverloaded;
-use crate::fleet::redis::wire::{ScriptAction, SideKeys};
+use crate::fleet::redis::wire::{CallOptions, ScriptAction};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The pauses double from this one, so that instances which start together soon see each other.
@@ -30,13 +30,15 @@ async fn run(context: Weak<LimiterContext>) {
     let (mut last_round, mut after) = (0, 0);
     let (mut counts, mut pause) = ([1; ANSWERS_KEPT], FIRST_PAUSE);
     while let Some(context) = context.upgrade() {
-        let send = |end, action, sides| {
-            context.send(context.limiter_call(end, action, sides), WhenOverloaded::Wait, |_| {})
+        let send = |end, action, options| {
+            context.send(context.limiter_call(end, action, options), WhenOverloaded::Wait, |_| {})
         };
         let counted =
-            send("instances", ScriptAction::CountInstances { last_round }, SideKeys::default());
-        let ends =
-            SideKeys { block: Some(context.limiter_key("block-ends")), ..SideKeys::default() };
+            send("instances", ScriptAction::CountInstances { last_round }, CallOptions::default());
+        let ends = CallOptions {
+            block: Some(context.limiter_key("block-ends")),
+            ..CallOptions::default()
+        };
         let read = send("block-changes", ScriptAction::ReadBlocks { after }, ends);
         let mut changes = 0;
         if let Some((round, count)) = counted.await.and_then(|reply| reply.instances()) {

@@ -162,7 +162,9 @@ impl<K: ?Sized> RedisLimiter<K> {
     ) -> Result<(), Error> {
         let _changing = unpoisoned(self.state.changing.lock());
         allow(self.policy())?;
-        ScriptPolicy::of(policy)?;
+        if let Some((from, to)) = ScriptPolicy::of(self.policy())?.zip(ScriptPolicy::of(policy)?) {
+            self.state.context.note_rate_change(from, to);
+        }
         self.state.publish(policy);
         Ok(())
     }

@@ -130,3 +130,8 @@ impl WordTable {
         0
     }
 }
+#[path = "tmpq.rs"]
+#[allow(dead_code)]
+mod tmpq;
+pub(super) use crate::algorithm::ledger::Ticket;
+pub(super) use tmpq::{WaitQueue, Wakeups, new_ticket};

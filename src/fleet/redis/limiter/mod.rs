@@ -13,6 +13,7 @@ mod local;
 mod operations;
 mod per_key;
 mod plan;
+mod queue;
 mod receipt;
 mod tiered;
 #[cfg(feature = "tower")]

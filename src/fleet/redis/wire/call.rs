@@ -64,9 +64,22 @@ impl ScriptAction {
     }
 }
 
-/// The keys that a limit's call uses beside its own. The default is none.
+/// A change of a limiter's own bucket from one rate to another.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct RateChange([u64; 5]);
+
+impl RateChange {
+    /// `None` unless both are buckets, of different rates. `at` is on the store's clock.
+    pub(crate) fn new(from: ScriptPolicy, to: ScriptPolicy, at: u64) -> Option<Self> {
+        let differ =
+            from.rate > 0 && to.rate > 0 && (from.rate, from.period) != (to.rate, to.period);
+        differ.then_some(Self([from.rate, from.period, to.rate, to.period, at / MICROSECOND]))
+    }
+}
+
+/// What a limit's call heeds beside its own key. The default is nothing.
 #[derive(Default)]
-pub(crate) struct SideKeys {
+pub(crate) struct CallOptions {
     pub block: Option<String>,
     /// Without a block key, the call must be retried if this flag is set. With one, a new block
     /// sets it.
@@ -85,10 +98,11 @@ pub(crate) struct SideKeys {
     pub keeps_source: bool,
     /// Whether it may name no side key, since its slot is moving.
     pub is_alone: bool,
+    pub rate_changes: Option<Arc<Vec<RateChange>>>,
 }
 
 /// What the script does to one key.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub(crate) struct WireRecord {
     code: u8,
     wants_token: bool,
@@ -100,6 +114,7 @@ pub(crate) struct WireRecord {
     block_span: u64,
     /// A refund token, or a tag.
     payload: Option<[u8; 56]>,
+    rate_changes: Option<Arc<Vec<RateChange>>>,
 }
 
 impl WireRecord {
@@ -134,13 +149,17 @@ impl WireRecord {
             *self;
         let ScriptPolicy { kind, capacity, period, rate, .. } = script_policy;
         bytes.extend([code, kind, wants_token.into(), is_held.into(), keeps_source.into()]);
+        let changes = self.rate_changes.as_deref().map_or(&[][..], Vec::as_slice);
+        bytes.push(changes.len() as u8);
         let block_span = self.block_span.div_ceil(MICROSECOND).min(HORIZON);
         for number in [least, most, capacity, period, rate, block_span] {
             bytes.extend((number as f64).to_le_bytes());
         }
         bytes.extend(self.payload.iter().flatten());
-        let edges = script_policy.edges().into_iter().flatten();
-        bytes.extend(edges.flat_map(|edge| (edge as f64).to_le_bytes()));
+        let (edges, change) = (script_policy.edges(), changes.iter().flat_map(|it| it.0));
+        bytes.extend(
+            edges.into_iter().flatten().chain(change).flat_map(|it| (it as f64).to_le_bytes()),
+        );
     }
 }
 
@@ -169,7 +188,7 @@ impl ScriptCall {
         key: String,
         script_policy: ScriptPolicy,
         action: ScriptAction,
-        sides: SideKeys,
+        options: CallOptions,
     ) {
         use ScriptAction::*;
         let (code, least, most) = match action {
@@ -199,15 +218,16 @@ impl ScriptCall {
                 action,
                 Decide { wants_token: true, .. } | Settle { wants_token: true, .. }
             ),
-            is_held: sides.is_held,
-            keeps_source: sides.keeps_source,
+            is_held: options.is_held,
+            keeps_source: options.keeps_source,
+            rate_changes: options.rate_changes,
             least: if let ReadBlocks { .. } = action { least } else { least.min(FULL) },
             most: most.min(FULL),
             script_policy,
             block_span: if let Block(span) | ListBlock(_, span) = action {
                 span
             } else {
-                sides.block_when_limited
+                options.block_when_limited
             },
             payload: match action {
                 Refund { token, .. } => Some(token.0),
@@ -215,16 +235,16 @@ impl ScriptCall {
                 _ => None,
             },
         };
-        let side_keys = [sides.block, sides.turns, sides.shapes, sides.source];
+        let side_keys = [options.block, options.turns, options.shapes, options.source];
         // Most calls have one limit, and a vector would start at four.
         self.limits.reserve_exact(1);
-        self.limits.push(CallLimit { key, side_keys, flag_key: sides.flag, record });
+        self.limits.push(CallLimit { key, side_keys, flag_key: options.flag, record });
     }
 
     /// An action that needs no policy.
-    pub(crate) fn bare(slot: u16, key: String, action: ScriptAction, sides: SideKeys) -> Self {
+    pub(crate) fn bare(slot: u16, key: String, action: ScriptAction, options: CallOptions) -> Self {
         let mut call = Self { slot, limits: Vec::new() };
-        call.push(key, ScriptPolicy::PROBE, action, sides);
+        call.push(key, ScriptPolicy::PROBE, action, options);
         call
     }
 
@@ -240,11 +260,16 @@ impl ScriptCall {
     }
 }
 
-/// The start of the script's argument. Times are microseconds since the Unix epoch. Only tests
-/// supply a time, in place of the server's.
-pub(crate) fn header(supplied_time: Option<u64>, deadline: Option<u64>, random: u64) -> Vec<u8> {
-    let supplied_time = supplied_time.map_or(-1.0, |time| time as f64);
+/// The start of the script's argument. Times are microseconds since the Unix epoch. The script
+/// uses `own_time` only to tell how long ago a rate changed, so it need not match the server's.
+pub(crate) fn header(
+    own_time: u64,
+    is_supplied: bool,
+    deadline: Option<u64>,
+    random: u64,
+) -> Vec<u8> {
+    let supplied_time = if is_supplied { own_time as f64 } else { -1.0 };
     let deadline = deadline.map_or(f64::MAX, |time| time as f64);
-    let numbers = [supplied_time, deadline, (random >> 12) as f64];
+    let numbers = [supplied_time, deadline, (random >> 12) as f64, own_time as f64];
     numbers.iter().flat_map(|number| number.to_le_bytes()).collect()
 }

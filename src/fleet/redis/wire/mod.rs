@@ -8,7 +8,7 @@ mod policy;
 mod reply;
 mod source;
 
-pub(super) use call::{RefundToken, ScriptAction, ScriptCall, SideKeys, header};
+pub(super) use call::{CallOptions, RateChange, RefundToken, ScriptAction, ScriptCall, header};
 pub(super) use operation::Operation;
 pub(super) use policy::ScriptPolicy;
 pub(super) use reply::{BlockChange, BlockNotice, Replies, Reply, Retry};

@@ -6,7 +6,7 @@ use super::{Decided, KeyLimit, Missed};
 use crate::error::Error;
 use crate::fleet::redis::connection::WhenOverloaded;
 use crate::fleet::redis::wire::{
-    Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy, SideKeys,
+    CallOptions, Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy,
 };
 use crate::policy::Algorithm;
 
@@ -37,15 +37,15 @@ impl KeyLimit {
 
     /// How a call is to meet the key's block. Where a script may read any keys, one flag stands in
     /// for all block keys until the limiter has a block.
-    pub(super) fn block_keys(&self, operation: Operation, is_flagged: bool) -> SideKeys {
+    pub(super) fn block_keys(&self, operation: Operation, is_flagged: bool) -> CallOptions {
         let (blocks, is_sharded) = (&self.context.blocks, self.context.store.is_sharded());
         let block_when_limited = self.block_when_limited(operation);
         let names_block = is_sharded || is_flagged || block_when_limited > 0 || blocks.is_flagged();
-        SideKeys {
+        CallOptions {
             block: names_block.then(|| self.block_key()),
             flag: (!is_sharded).then(|| blocks.flag_key.clone()),
             block_when_limited,
-            ..SideKeys::default()
+            ..CallOptions::default()
         }
     }
 
@@ -55,7 +55,7 @@ impl KeyLimit {
         action: ScriptAction,
         when_overloaded: WhenOverloaded,
     ) -> impl Future<Output = Option<u64>> + use<> {
-        let call = ScriptCall::bare(self.slot(), self.block_key(), action, SideKeys::default());
+        let call = ScriptCall::bare(self.slot(), self.block_key(), action, CallOptions::default());
         let key_limit = self.clone();
         let learn = move |reply: &Reply| key_limit.note_block(reply.block.left());
         self.context.send(call, when_overloaded, learn).map(|reply| Some(reply?.block.left()))
@@ -64,11 +64,11 @@ impl KeyLimit {
     fn send_to_flag(
         &self,
         action: ScriptAction,
-        sides: SideKeys,
+        options: CallOptions,
         when_overloaded: WhenOverloaded,
     ) -> impl Future<Output = Option<Reply>> + use<> {
         let (call, context) =
-            (self.context.limiter_call("block", action, sides), self.context.clone());
+            (self.context.limiter_call("block", action, options), self.context.clone());
         self.context
             .send(call, when_overloaded, move |reply| context.blocks.set_flag(reply.block.left()))
     }
@@ -77,8 +77,8 @@ impl KeyLimit {
     pub(super) fn list_block(&self, length: u64) -> impl Future<Output = Option<Reply>> + use<> {
         let [block, source] =
             ["block-ends", "block-changes"].map(|end| Some(self.context.limiter_key(end)));
-        let sides = SideKeys { block, source, ..SideKeys::default() };
-        self.send_to_flag(ScriptAction::ListBlock(self.tag, length), sides, WhenOverloaded::Wait)
+        let options = CallOptions { block, source, ..CallOptions::default() };
+        self.send_to_flag(ScriptAction::ListBlock(self.tag, length), options, WhenOverloaded::Wait)
     }
 
     pub(in crate::fleet::redis::limiter) async fn block_for(
@@ -131,7 +131,7 @@ impl KeyLimit {
         if policy.algorithm() == Algorithm::Blocked {
             return decided;
         } else if !blocks.is_flagged() && blocks.flag_is_stale() {
-            self.send_to_flag(ScriptAction::Block(0), SideKeys::default(), WhenOverloaded::Shed)
+            self.send_to_flag(ScriptAction::Block(0), CallOptions::default(), WhenOverloaded::Shed)
                 .await;
         }
         let mut left = None;

@@ -10,7 +10,7 @@ use crate::fleet::redis::connection::WhenOverloaded;
 use crate::fleet::redis::limiter::plan::OWN_POLICY_TIER;
 use crate::fleet::redis::wire::names::turns_name;
 use crate::fleet::redis::wire::{
-    Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy, SideKeys,
+    CallOptions, Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy,
 };
 
 /// Changes nothing but what any call does: it takes usage over from its source key.
@@ -27,8 +27,22 @@ impl KeyLimit {
         Some(ScriptPolicy::of(self.policy()).ok()??.dated(|| self.context.server_time()))
     }
 
+    /// Equal for the calls of this instance that share a count.
+    pub(in crate::fleet::redis::limiter) fn count_hash(&self) -> u64 {
+        let (tier, shape) = (
+            self.tier().filter(|_| self.plan.is_per_tier),
+            self.script_policy().map(|it| it.shape()),
+        );
+        self.context.hasher.hash_one((self.hash, tier, shape))
+    }
+
     /// Adds this limit to `call`, unless it has no count on the server.
-    pub(super) fn join(&self, call: &mut ScriptCall, action: ScriptAction, mut sides: SideKeys) {
+    pub(super) fn join(
+        &self,
+        call: &mut ScriptCall,
+        action: ScriptAction,
+        mut options: CallOptions,
+    ) {
         let Some(script_policy) = self.script_policy() else { return };
         let shape = script_policy.shape();
         let (mut key, mut other) =
@@ -36,17 +50,20 @@ impl KeyLimit {
         if let Some(in_tier) = other.as_mut().filter(|_| self.plan.is_per_tier) {
             std::mem::swap(&mut key, in_tier);
         }
-        if !sides.is_alone {
-            (sides.source, sides.keeps_source) = (other, !self.plan.is_per_tier);
+        if !options.is_alone {
+            (options.source, options.keeps_source) = (other, !self.plan.is_per_tier);
             if self.policy().algorithm().is_bucket() && action.meets_turns() {
-                sides.turns = Some(turns_name(&key));
+                options.turns = Some(turns_name(&key));
             }
             if !self.context.known_shapes.load().contains_key(&shape) {
-                sides.shapes = Some(self.name(None, "shapes"));
+                options.shapes = Some(self.name(None, "shapes"));
             }
         }
+        if self.policy().algorithm().is_bucket() {
+            options.rate_changes = self.context.rate_changes.load_full();
+        }
         call.slot = self.slot();
-        call.push(key, script_policy, action, sides);
+        call.push(key, script_policy, action, options);
     }
 
     /// Queues an action on one of the key's values.
@@ -55,7 +72,7 @@ impl KeyLimit {
         key: String,
         action: ScriptAction,
     ) -> impl Future<Output = Option<Reply>> + use<> {
-        let call = ScriptCall::bare(self.slot(), key, action, SideKeys::default());
+        let call = ScriptCall::bare(self.slot(), key, action, CallOptions::default());
         self.context.send(call, WhenOverloaded::Wait, |_| {})
     }
 
@@ -104,9 +121,9 @@ impl KeyLimit {
             return Ok(());
         }
         let mut call = ScriptCall { slot: self.slot(), limits: Vec::new() };
-        let sides =
-            SideKeys { source: Some(self.name(from.tier(), &shape)), ..SideKeys::default() };
-        call.push(self.name(self.tier(), &shape), new, ScriptAction::Move, sides);
+        let options =
+            CallOptions { source: Some(self.name(from.tier(), &shape)), ..CallOptions::default() };
+        call.push(self.name(self.tier(), &shape), new, ScriptAction::Move, options);
         let moved = self.context.send(call, WhenOverloaded::Wait, |_| {}).await;
         self.learn(&moved.ok_or_else(|| self.context.store.unavailable())?);
         from.perform(READ).await

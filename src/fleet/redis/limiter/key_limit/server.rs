@@ -6,7 +6,7 @@ use super::{Decided, KeyLimit};
 use crate::algorithm::Outcome;
 use crate::fleet::redis::connection::{Answer, Undecided, WhenOverloaded};
 use crate::fleet::redis::wire::{
-    BlockNotice, Operation, Reply, Retry, ScriptAction, ScriptCall, SideKeys,
+    BlockNotice, CallOptions, Operation, Reply, Retry, ScriptAction, ScriptCall,
 };
 
 /// One limit's part of a call to the server.
@@ -45,7 +45,10 @@ async fn ask_again(questions: &[Question<'_>], mut replies: Vec<Reply>) -> Answe
     Err(Undecided::Away)
 }
 
-async fn exchange(questions: &[Question<'_>], sides: impl Fn(&Question<'_>) -> SideKeys) -> Answer {
+async fn exchange(
+    questions: &[Question<'_>],
+    options: impl Fn(&Question<'_>) -> CallOptions,
+) -> Answer {
     let (store, slot) = (&questions[0].key_limit.context.store, questions[0].key_limit.slot());
     // Asked first, so that a call is never sent without the unsent charges that go ahead of it.
     if !store.is_up(slot) {
@@ -59,9 +62,9 @@ async fn exchange(questions: &[Question<'_>], sides: impl Fn(&Question<'_>) -> S
     let (mut call, mut learners) = (ScriptCall::default(), Vec::with_capacity(questions.len()));
     for question @ &Question { key_limit, operation, wants_token } in questions {
         key_limit.send_unsent();
-        let sides = sides(question);
-        learners.push((key_limit.clone(), sides.block.is_some() || sides.flag.is_some()));
-        key_limit.join(&mut call, ScriptAction::Decide { operation, wants_token }, sides);
+        let options = options(question);
+        learners.push((key_limit.clone(), options.block.is_some() || options.flag.is_some()));
+        key_limit.join(&mut call, ScriptAction::Decide { operation, wants_token }, options);
     }
     let (caller, answer) = oneshot::channel();
     // Callers wake in any order, or never, so the learning is done as the answers arrive.
@@ -122,12 +125,12 @@ impl KeyLimit {
             .send_to_block(ScriptAction::Block(0), WhenOverloaded::Wait)
             .await
             .ok_or(Undecided::Away)?;
-        let sides = |_: &Question<'_>| SideKeys {
+        let options = |_: &Question<'_>| CallOptions {
             is_held: left > 0,
             is_alone: true,
-            ..SideKeys::default()
+            ..CallOptions::default()
         };
-        let mut reply = exchange(&[question], sides)
+        let mut reply = exchange(&[question], options)
             .await?
             .pop()
             .filter(|it| it.retry.is_none())
@@ -171,7 +174,7 @@ impl KeyLimit {
 
     fn post_with(&self, action: ScriptAction, is_alone: bool, asks: usize, on_answer: OnAnswer) {
         let mut call = ScriptCall::default();
-        self.join(&mut call, action, SideKeys { is_alone, ..SideKeys::default() });
+        self.join(&mut call, action, CallOptions { is_alone, ..CallOptions::default() });
         if call.limits.is_empty() {
             return on_answer(self, Ok(Vec::new()));
         }

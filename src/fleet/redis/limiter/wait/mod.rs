@@ -1,6 +1,5 @@
 //! Waiting for a turn under a Redis limiter.
 
-mod queue;
 mod waiter;
 
 use std::fmt;
@@ -11,13 +10,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::RedisReceipt;
 use super::key_limit::KeyLimit;
+use super::receipt::RedisReceipt;
 use crate::decision::Decision;
-pub(super) use queue::Queue;
-
-/// Finds the key's limit anew, since its tier may change.
-type Route<'a> = Box<dyn Fn() -> KeyLimit + Send + Sync + 'a>;
+use waiter::FindLimit;
 
 /// [`Wait`](crate::Wait) for a Redis limiter: a call that waits until it may go. It joins its key's
 /// queue when it is first polled.
@@ -45,15 +41,15 @@ type Route<'a> = Box<dyn Fn() -> KeyLimit + Send + Sync + 'a>;
 /// If it is polled again after it has finished.
 #[must_use = "nothing is reserved or waited for until `.await`"]
 pub struct RedisWait<'a> {
-    route: Option<Route<'a>>,
+    find_limit: Option<FindLimit<'a>>,
     cost: u64,
     patience: Option<Duration>,
     waiting: Option<BoxFuture<'a, Result<RedisReceipt, Decision>>>,
 }
 
 impl<'a> RedisWait<'a> {
-    pub(super) fn new(route: impl Fn() -> KeyLimit + Send + Sync + 'a, cost: u64) -> Self {
-        Self { route: Some(Box::new(route)), cost, patience: None, waiting: None }
+    pub(super) fn new(find_limit: impl Fn() -> KeyLimit + Send + Sync + 'a, cost: u64) -> Self {
+        Self { find_limit: Some(Box::new(find_limit)), cost, patience: None, waiting: None }
     }
 
     /// Fails, with nothing charged, as soon as it is known that the call cannot go within
@@ -67,8 +63,8 @@ impl Future for RedisWait<'_> {
     type Output = Result<RedisReceipt, Decision>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let Some(route) = self.route.take() {
-            self.waiting = Some(waiter::wait(route, self.cost, self.patience).boxed());
+        if let Some(find_limit) = self.find_limit.take() {
+            self.waiting = Some(waiter::wait(find_limit, self.cost, self.patience).boxed());
         }
         self.waiting.as_mut().map_or(Poll::Pending, |waiting| waiting.poll_unpin(context))
     }

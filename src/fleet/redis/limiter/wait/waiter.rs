@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use futures_util::future::poll_immediate;
 
-use super::Route;
-use super::queue::{Head, Place};
 use crate::algorithm::{Figures, Outcome};
 use crate::clock::{Clock, END_OF_TIME, nanos};
 use crate::decision::Decision;
-use crate::engine::new_ticket;
-use crate::fleet::redis::limiter::RedisReceipt;
 use crate::fleet::redis::limiter::key_limit::KeyLimit;
+use crate::fleet::redis::limiter::local::new_ticket;
+use crate::fleet::redis::limiter::queue::Queued;
+use crate::fleet::redis::limiter::receipt::RedisReceipt;
 use crate::fleet::redis::limiter::uncancellable::to_the_end;
 use crate::fleet::redis::wire::Operation;
 use crate::limiter::wait::{Progress, Timer};
@@ -25,10 +24,13 @@ const RECHECK: u64 = 1_000_000_000;
 /// late timer costs a turn.
 const LOOKAHEAD: u64 = 20_000_000;
 
-/// An admitted call, which is given back unless it is taken.
-struct Turn(Option<RedisReceipt>);
+/// Finds the key's limit anew, since its tier may change.
+pub(super) type FindLimit<'a> = Box<dyn Fn() -> KeyLimit + Send + Sync + 'a>;
 
-impl Drop for Turn {
+/// An admitted call, which is given back unless it is taken.
+struct Reservation(Option<RedisReceipt>);
+
+impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(receipt) = self.0.take() {
             receipt.cancel();
@@ -37,30 +39,31 @@ impl Drop for Turn {
 }
 
 struct Waiter<'a> {
-    route: Route<'a>,
+    find_limit: FindLimit<'a>,
     cost: u64,
     clock: Clock,
     deadline: u64,
 }
 
 pub(super) async fn wait(
-    route: Route<'_>,
+    find_limit: FindLimit<'_>,
     cost: u64,
     patience: Option<Duration>,
 ) -> Result<RedisReceipt, Decision> {
     if cost == 0 {
-        return RedisReceipt::acquire(route(), cost).await;
+        return RedisReceipt::acquire(find_limit(), cost).await;
     }
-    let clock = route().context.store.context().clock.clone();
+    let clock = find_limit().context.store.context().clock.clone();
     let deadline = clock.now().saturating_add(patience.map_or(END_OF_TIME, nanos)).min(END_OF_TIME);
-    let waiter = Waiter { route, cost, clock, deadline };
+    let waiter = Waiter { find_limit, cost, clock, deadline };
     let mut head = None;
     loop {
         let first = match head.take() {
             Some(first) => first,
             None => waiter.reach_head().await?,
         };
-        let (key_limit, patience) = ((waiter.route)(), deadline.saturating_sub(waiter.clock.now()));
+        let (key_limit, patience) =
+            ((waiter.find_limit)(), deadline.saturating_sub(waiter.clock.now()));
         let (policy, runtime) =
             (key_limit.policy(), key_limit.context.store.context().runtime.clone());
         let answer;
@@ -86,9 +89,9 @@ async fn ask(
     key_limit: KeyLimit,
     cost: u64,
     patience: u64,
-    mut head: Head,
-) -> (Result<Turn, Decision>, Option<Head>) {
-    let room = std::mem::take(&mut *head.room).checked_sub(cost);
+    head: Queued,
+) -> (Result<Reservation, Decision>, Option<Queued>) {
+    let room = head.replace_room(0).checked_sub(cost);
     let mut asking =
         pin!(RedisReceipt::request(key_limit, Operation::Wait { cost, patience }, (cost, 1)));
     // The first poll queues the call.
@@ -96,12 +99,12 @@ async fn ask(
         (Some(answer), _) => (answer, Some(head)),
         (None, None) => (asking.await, Some(head)),
         (None, Some(room)) => {
-            *head.room = room;
+            head.replace_room(room);
             drop(head);
             (asking.await, None)
         }
     };
-    (answer.map(|receipt| Turn(Some(receipt))), head)
+    (answer.map(|receipt| Reservation(Some(receipt))), head)
 }
 
 impl Waiter<'_> {
@@ -115,15 +118,13 @@ impl Waiter<'_> {
         poll_fn(|context| timer.poll(context, advance)).await;
     }
 
-    async fn reach_head(&self) -> Result<Head, Decision> {
-        let key_limit = (self.route)();
-        let tier = key_limit.context.hasher.hash_one(&key_limit.plan);
-        let place = Place::join(key_limit.context.queues.of(key_limit.hash ^ tier), self.cost);
-        let ahead = place.ahead;
+    async fn reach_head(&self) -> Result<Queued, Decision> {
+        let key_limit = (self.find_limit)();
+        let queued = Queued::join(key_limit.context.queues.of(key_limit.count_hash()), self.cost);
         tokio::select! {
             biased;
-            head = place.reach_head() => Ok(head),
-            refusal = self.miss_deadline(key_limit, ahead), if self.deadline < END_OF_TIME => Err(refusal),
+            () = queued.is_first() => Ok(queued),
+            refusal = self.miss_deadline(key_limit, queued.ahead), if self.deadline < END_OF_TIME => Err(refusal),
         }
     }
 
@@ -132,17 +133,16 @@ impl Waiter<'_> {
         let mut has_expired = false;
         loop {
             // A patience of zero still leaves time for one round trip.
-            let standing =
+            let peeked =
                 key_limit.clone().peek(self.cost.min(key_limit.policy().burst().max(1))).await;
-            let wait = forecast(key_limit.policy(), standing, ahead, self.cost);
-            if standing.outcome() != Outcome::Allowed && standing.retry_after().is_none() {
-                return standing;
+            let wait = forecast(key_limit.policy(), peeked, ahead, self.cost);
+            if peeked.outcome() != Outcome::Allowed && peeked.retry_after().is_none() {
+                return peeked;
             } else if has_expired || wait > self.deadline.saturating_sub(self.clock.now()) {
-                let outcome =
-                    if standing.is_allowed() { Outcome::Limited } else { standing.outcome() };
-                let figures = Figures { retry_after: wait.max(1), ..standing.figures() };
+                let outcome = if peeked.is_allowed() { Outcome::Limited } else { peeked.outcome() };
+                let figures = Figures { retry_after: wait.max(1), ..peeked.figures() };
                 let refusal = Decision::new(outcome, figures);
-                return if standing.is_degraded() { refusal.degraded() } else { refusal };
+                return if peeked.is_degraded() { refusal.degraded() } else { refusal };
             }
             self.sleep_until(self.deadline).await;
             (has_expired, ahead) = (true, 0);
@@ -152,9 +152,9 @@ impl Waiter<'_> {
     /// Sleeps until the turn. `None` if it was given back, to ask again.
     async fn keep(
         &self,
-        mut turn: Turn,
+        mut turn: Reservation,
         (key_limit, policy): (&KeyLimit, Policy),
-        head: &mut Option<Head>,
+        head: &mut Option<Queued>,
     ) -> Option<RedisReceipt> {
         let (admitted, now) = (turn.0.as_ref()?.decision(), self.clock.now());
         let due = now.saturating_add(nanos(admitted.delay()));
@@ -162,20 +162,20 @@ impl Waiter<'_> {
             (due.saturating_sub(LOOKAHEAD), now + nanos(admitted.reset_after()));
         while self.clock.now() < nearly_due {
             self.sleep_until(nearly_due.min(self.clock.now() + RECHECK)).await;
-            let (routed, standing) = ((self.route)(), key_limit.clone().peek(1).await);
+            let (current, peeked) = ((self.find_limit)(), key_limit.clone().peek(1).await);
             let now = self.clock.now();
-            let before = std::mem::replace(&mut recovers, now + nanos(standing.reset_after()));
-            let has_moved = routed.plan != key_limit.plan;
+            let before = std::mem::replace(&mut recovers, now + nanos(peeked.reset_after()));
+            let has_moved = current.plan != key_limit.plan;
             // A cost above the burst would lose what it has saved up, unless nothing is left of it.
             let may_move_up = recovers + LOOKAHEAD < before
-                && !standing.is_degraded()
-                && (self.cost <= policy.burst() || standing.used() == 0);
+                && !peeked.is_degraded()
+                && (self.cost <= policy.burst() || peeked.used() == 0);
             if key_limit.known_block().is_some() || now < nearly_due && (has_moved || may_move_up) {
                 return None;
             }
         }
-        if let Some(mut head) = head.take() {
-            *head.room = room_after(policy, admitted);
+        if let Some(head) = head.take() {
+            head.replace_room(room_after(policy, admitted));
         }
         self.sleep_until(due).await;
         turn.0.take_if(|_| key_limit.known_block().is_none()).map(RedisReceipt::due)
@@ -194,14 +194,14 @@ fn room_after(policy: Policy, admitted: Decision) -> u64 {
 }
 
 /// No more than the wait of `cost`, if nobody gives up.
-fn forecast(policy: Policy, standing: Decision, ahead: u64, cost: u64) -> u64 {
+fn forecast(policy: Policy, peeked: Decision, ahead: u64, cost: u64) -> u64 {
     let [count, period, burst] =
         [policy.count(), policy.period_ns(), policy.burst()].map(u128::from);
-    let (ahead, wait) = (u128::from(ahead), standing.retry_after().map_or(0, nanos));
-    let total = u128::from(standing.used()) + ahead + u128::from(cost);
+    let (ahead, wait) = (u128::from(ahead), peeked.retry_after().map_or(0, nanos));
+    let total = u128::from(peeked.used()) + ahead + u128::from(cost);
     let span = match policy.algorithm() {
         algorithm if algorithm.stores_nothing() => 0,
-        algorithm if algorithm.is_bucket() && standing.outcome() == Outcome::Limited => {
+        algorithm if algorithm.is_bucket() && peeked.outcome() == Outcome::Limited => {
             u128::from(wait) + ahead * period / count
         }
         // What is used is rounded up.

@@ -10,10 +10,10 @@ local bucket_gauge = has_buckets == 1 and function()
   local slot, capacity, period, rate, own_period, own_rate
   local generation, at, debt, debt_part, level, level_part, refunded
 
-  local function refill()
-    if now <= at then return end
-    local whole, part = divide(now - at, rate, 0, period)
-    at, debt, debt_part = now, debt - whole, debt_part - part
+  local function refill(to)
+    if to <= at then return end
+    local whole, part = divide(to - at, rate, 0, period)
+    at, debt, debt_part = to, debt - whole, debt_part - part
     if debt_part < 0 then debt, debt_part = debt - 1, debt_part + period end
     if debt < 0 then debt, debt_part = 0, 0 end
   end
@@ -32,7 +32,29 @@ local bucket_gauge = has_buckets == 1 and function()
     recoveries[slot] = wait(capacity)
   end
 
-  local function load(index, _, burst, its_period, its_rate)
+  local function set_rate(new_rate, new_period)
+    debt_part = divide(debt_part, new_period, 0, period)
+    level_part = divide(level_part, new_period, 0, period)
+    period, rate = new_period, new_rate
+  end
+
+  -- `set_policy` cannot reach every key, so a key that has had no call since is converted now.
+  local function apply_changes(changes)
+    local has_changed = false
+    for index = 1, #changes - 1, 5 do
+      local from_rate, from_period, to_rate, to_period, time = unpack(changes, index, index + 4)
+      time = now - max(client_time - time, 0)
+      if rate == from_rate and period == from_period and at <= time then
+        refill(time)
+        set_rate(to_rate, to_period)
+        has_changed = true
+      end
+    end
+    refill(now)
+    if has_changed then save() end
+  end
+
+  local function load(index, _, burst, its_period, its_rate, rate_changes)
     slot, capacity, own_period, own_rate = index, burst, its_period, its_rate
     local value = values[index]
     if value then
@@ -41,7 +63,7 @@ local bucket_gauge = has_buckets == 1 and function()
       version, generation, at, rate, period, debt, debt_part, level, level_part, refunded =
         unpack_from(LAYOUT, value)
       if version ~= VERSION then return false end
-      refill()
+      if rate_changes then apply_changes(rate_changes) else refill(now) end
     else
       at, debt, debt_part = now, 0, 0
     end
@@ -54,9 +76,14 @@ local bucket_gauge = has_buckets == 1 and function()
   local function convert(may_slow)
     if rate == own_rate and period == own_period then return false end
     if not may_slow and divide(own_rate, period, 0, own_period) < rate then return true end
-    debt_part = divide(debt_part, own_period, 0, period)
-    level_part = divide(level_part, own_period, 0, period)
-    period, rate = own_period, own_rate
+    local is_overdrawn = may_slow and debt >= capacity
+    local until_empty = is_overdrawn and max(wait(0) - (at - now), 0)
+    set_rate(own_rate, own_period)
+    if is_overdrawn then
+      -- A reservation can be admitted deep in debt. That part takes no longer than it would have.
+      debt, debt_part = divide(until_empty, rate, 0, period)
+      debt = debt + capacity
+    end
     save()
   end
 

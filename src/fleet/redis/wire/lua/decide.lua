@@ -34,7 +34,7 @@ end
 -- The record in hand.
 local size, repeats, first_slot, stride, block_offset, turns_offset, shapes_offset, source_offset
 local flag_slot, action, kind, wants_token, held, keeps_source, least, most, capacity, period, rate
-local block_span, payload_offset
+local block_span, payload_offset, rate_changes
 
 -- The end of the calendar window that holds `now`, among the three that the caller sent.
 local read_edges = has_windows == 1 and function()
@@ -45,13 +45,16 @@ local read_edges = has_windows == 1 and function()
 end
 
 local function read_record()
+  local changes
   size, repeats, first_slot, stride, block_offset, turns_offset, shapes_offset, source_offset,
-    flag_slot, action, kind, wants_token, held, keeps_source, least, most, capacity, period, rate,
-    block_span, payload_offset = unpack_from('<BBHBhhhhHBBBBBdddddd', records, offset)
+    flag_slot, action, kind, wants_token, held, keeps_source, changes, least, most, capacity,
+    period, rate, block_span, payload_offset = unpack_from('<BBHBhhhhHBBBBBBdddddd', records, offset)
   local has_payload = action == REFUND or action == CANCEL or action == LIST_BLOCK
   offset = has_payload and payload_offset + 56 or payload_offset
   if action >= BLOCK then return end
   if kind == CALENDAR then rate = read_edges() end
+  rate_changes = changes > 0 and { unpack_from('<' .. ('ddddd'):rep(changes), records, offset) }
+  offset = offset + 40 * changes
   if kind ~= kind_in_use then
     gauges[kind] = gauges[kind] or makers[kind]()
     kind_in_use, load, spent, wait, recovery, add, refund, credit = kind, unpack(gauges[kind])
@@ -82,7 +85,9 @@ local function run(slot, number, may_charge)
     return bare(UNREADABLE), UNREADABLE
   end
   if not rate then return bare(WRONG_DATE, now), WRONG_DATE end
-  if not load(slot, kind, capacity, period, rate) then return bare(UNREADABLE), UNREADABLE end
+  if not load(slot, kind, capacity, period, rate, rate_changes) then
+    return bare(UNREADABLE), UNREADABLE
+  end
   local turns = turns_offset ~= 0 and values[slot + turns_offset] and open_turns(slot)
   local outcome, cost, span, token = ALLOWED, 0, 0, nil
   if action < REFUND then
@@ -92,8 +97,13 @@ local function run(slot, number, may_charge)
     local is_slower = convert and convert(false)
     outcome, cost, span = grant(action, kind, capacity, least, most, lead)
     if is_slower and cost > 0 and may_charge then
-      convert(true)
-      if span > 0 then outcome, cost, span = grant(action, kind, capacity, least, most, lead) end
+      -- A debt that only the faster rate allowed is paid at that rate.
+      if action == WAIT and span > 0 then
+        outcome, cost = LIMITED, 0
+      elseif action ~= CHARGE or spent() <= capacity then
+        convert(true)
+        if span > 0 then outcome, cost, span = grant(action, kind, capacity, least, most, lead) end
+      end
     end
   elseif action == SETTLE then
     cost = least

@@ -32,9 +32,9 @@ local FULL = 2e15
 local HORIZON = 4e15
 
 -- Every run makes its functions anew, at a cost, so the caller says which of them its batch needs.
-local supplied_time, deadline, random, has_buckets, has_windows, has_counters, has_logs,
-  has_turns, has_shapes, has_sources, has_blocks, has_refunds, has_heartbeats, offset =
-  unpack_from('<dddBBBBBBBBBB', ARGV[1])
+local supplied_time, deadline, random, client_time, has_buckets, has_windows, has_counters,
+  has_logs, has_turns, has_shapes, has_sources, has_blocks, has_refunds, has_heartbeats, offset =
+  unpack_from('<ddddBBBBBBBBBB', ARGV[1])
 local only_charges = has_refunds + has_turns == 0
 local time = call('TIME')
 local server_time = time[1] * 1e6 + time[2]
