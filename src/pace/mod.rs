@@ -6,6 +6,7 @@ mod io;
 #[cfg(feature = "futures")]
 mod items;
 mod sizes;
+mod streak;
 mod throttle;
 
 use std::fmt;
@@ -74,6 +75,6 @@ impl Pacer {
 
 impl fmt::Debug for Pacer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pacer").field("policy", &self.route.engine().policy()).finish()
+        f.debug_struct("Pacer").field("policy", &self.route.policy()).finish()
     }
 }

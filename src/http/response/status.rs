@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Key};
 use crate::{Algorithm, Clock, Decision, Limit, Policy};
 
 /// What one limit said: one member of the `RateLimit` fields.
@@ -20,17 +20,17 @@ impl<'a> LimitStatus<'a> {
     #[inline]
     pub(in crate::http) fn new(name: &'a str, limit: &'a Limit<'_>, decision: Decision) -> Self {
         let (name, tier) = (name.into(), limit.tier().map(Cow::from));
-        Self { name, tier, policy: shown_by(limit.engine()), decision }
+        Self { name, tier, policy: shown_by(limit.engine, limit.key), decision }
     }
 
     /// An in-flight limit is a count without a period, which no real policy is.
-    pub(in crate::http) fn of_seats(name: &'a str, limit: u64, decision: Decision) -> Self {
+    pub(in crate::http) fn in_flight(name: &'a str, limit: u64, decision: Decision) -> Self {
         let policy = Policy::from_words([Algorithm::FixedWindow as u64, limit, 0, limit]);
         Self { name: name.into(), tier: None, policy, decision }
     }
 
     #[inline]
-    pub(in crate::http) fn counts_seats(&self) -> bool {
+    pub(in crate::http) fn is_in_flight(&self) -> bool {
         self.policy.period_ns() == 0 && self.policy.algorithm() == Algorithm::FixedWindow
     }
 
@@ -59,8 +59,8 @@ pub(crate) fn shown(policy: Policy, clock: &Clock) -> Policy {
 }
 
 #[inline(always)]
-pub(in crate::http) fn shown_by(engine: &Engine) -> Policy {
-    shown(engine.policy(), engine.clock())
+pub(in crate::http) fn shown_by(engine: &Engine, key: Key) -> Policy {
+    shown(engine.policy(key), engine.clock())
 }
 
 #[cfg(feature = "calendar")]

@@ -12,6 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::decimal::Decimal;
 use super::flaws::Fault;
+use super::small_times::SmallTimes;
 use super::{Notes, is_digits, word};
 use crate::args::ReplayArgs;
 use crate::escape::quoted;
@@ -65,6 +66,7 @@ enum Problem {
     Unreadable,
     OutOfRange,
     Rounded,
+    MayBeGrouped,
 }
 
 pub struct TimeReader {
@@ -75,6 +77,7 @@ pub struct TimeReader {
     pub is_utc: bool,
     /// Every time so far could be a spreadsheet's day number.
     may_be_days: bool,
+    pub small_times: SmallTimes,
     joined: Vec<u8>,
     /// A busy log repeats each second many times.
     last_text: Vec<u8>,
@@ -89,6 +92,7 @@ impl TimeReader {
             is_date_named: args.date.is_some(),
             is_utc: false,
             may_be_days: args.time_format.is_none(),
+            small_times: SmallTimes::default(),
             joined: Vec::new(),
             last_text: Vec::new(),
             last_time: 0,
@@ -140,6 +144,9 @@ impl TimeReader {
                 quoted(text)
             )));
         }
+        if self.format.is_none() {
+            self.small_times.add(text, time)?;
+        }
         text.clone_into(&mut self.last_text);
         self.last_time = time;
         Ok(time)
@@ -166,6 +173,7 @@ impl TimeReader {
                  or unix-ns"
             }
             Problem::OutOfRange => "is outside the years 1970 to 2262",
+            Problem::MayBeGrouped => "may have a thousands separator; export it as a plain number",
             Problem::Rounded => "has lost its last digits; export it as a plain number",
         };
         format!("the time {} {problem}", quoted(text))
@@ -239,6 +247,10 @@ fn in_range(time: Option<u64>) -> Result<u64, Problem> {
 
 fn unix(text: &[u8], power: u8) -> Result<u64, Problem> {
     let number = Decimal::parse(text).ok_or(Problem::Unreadable)?;
+    // In a unit below a second, `3,000` is far more often thousands than a fraction.
+    if power < 9 && number.may_be_grouped() && text.contains(&b',') {
+        return Err(Problem::MayBeGrouped);
+    }
     // A spreadsheet saves a whole day's times as `1.7E+09`.
     if number.is_rounded() { Err(Problem::Rounded) } else { in_range(number.scaled(power)) }
 }

@@ -104,6 +104,9 @@ impl ScriptPolicy {
         if let Some(calendar) = Calendar::with_id(self.calendar.0) {
             name.push('.');
             super::names::push_escaped(name, calendar.zone_name());
+            if let Some(day) = calendar.billing_day() {
+                let _ = write!(name, ".{day}");
+            }
         }
     }
 
@@ -116,5 +119,24 @@ impl ScriptPolicy {
             return Some([0, 1, 2, 3].map(|step| calendar.start_of(first + step) / MICROSECOND));
         }
         None
+    }
+}
+
+#[cfg(all(test, feature = "calendar"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_billing_day_has_a_stored_value_of_its_own() {
+        for (text, shape) in [
+            ("5/month", "k2592000000000.UTC"),
+            ("5/month from 1", "k2592000000000.UTC"),
+            ("5/month from 15", "k2592000000000.UTC.15"),
+            ("5/month from 31 in Asia/Tokyo", "k2592000000000.Asia%2FTokyo.31"),
+        ] {
+            let policy = ScriptPolicy::of(text.parse().unwrap()).unwrap().unwrap();
+            assert_eq!(policy.shape(), shape);
+            assert_eq!(ScriptPolicy::of_shape(shape).unwrap().period, policy.period);
+        }
     }
 }
