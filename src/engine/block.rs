@@ -15,7 +15,7 @@ use crate::sync::Ordering;
 impl Engine {
     /// Allocates the table of blocks, and makes checks look at it.
     pub(crate) fn enable_blocks(&self) -> Result<(), Error> {
-        if !self.has_blocks() {
+        if !self.has_blocks() && self.settings.keeps_blocks {
             self.blocks.0.table_or_allocate()?;
             // Release: publishes the table.
             self.attention.fetch_or(HAS_BLOCKS, Ordering::Release);

@@ -173,7 +173,7 @@ impl Engine {
         self.directory.as_ref().is_some_and(|it| it.names.number(named).is_some())
     }
 
-    #[cfg(feature = "save")]
+    #[cfg(any(feature = "save", feature = "redis"))]
     pub(crate) fn name_of_tier(&self, plan: &Plan) -> Option<&str> {
         self.directory.as_ref()?.name_of(plan.owner.tier)
     }

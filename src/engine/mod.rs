@@ -71,6 +71,8 @@ pub(crate) struct Settings {
     /// As the pool's if there is none.
     pub max_blocks: Option<usize>,
     pub block_when_limited: Duration,
+    /// False if its owner keeps the blocks, as a Redis limiter does.
+    pub keeps_blocks: bool,
     pub clock: Option<Clock>,
 }
 
@@ -82,6 +84,7 @@ impl Settings {
             when_full: WhenFull::default(),
             max_blocks: None,
             block_when_limited: Duration::ZERO,
+            keeps_blocks: true,
             clock: None,
         }
     }

@@ -17,7 +17,7 @@ impl Engine {
     }
 
     /// It lets no waiter go.
-    pub(super) fn forget_count(&self, hash: u64, salt: u64, is_log: bool) {
+    pub(crate) fn forget_count(&self, hash: u64, salt: u64, is_log: bool) {
         let key = (hash ^ salt) & KEY_MASK;
         // The account may close between the two.
         while !self.remove_unless_flagged(key, is_log) && !self.clear_account(hash, salt) {}

@@ -20,7 +20,7 @@ use crate::sync::key_hasher;
 #[must_use = "a builder does nothing until `build`"]
 pub struct TieredBuilder<K: ToOwned + ?Sized> {
     config: Tiers<K::Owned>,
-    settings: Settings,
+    pub(crate) settings: Settings,
     keep_usage: bool,
     #[cfg(feature = "save")]
     saving: Option<Saving>,

@@ -10,6 +10,8 @@ mod staged;
 pub(crate) mod state;
 
 pub use builder::TieredBuilder;
+#[cfg(feature = "redis")]
+pub(crate) use config::Assignment;
 pub use config::{Tier, Tiers};
 pub use in_tier::InTier;
 pub use limiter::TieredLimiter;

@@ -44,8 +44,8 @@ pub(crate) struct Prepared<'a, O> {
     in_force: MutexGuard<'a, InForce<O>>,
     change: TierChange<'a>,
     /// Without their keys.
-    tiers: Tiers<O>,
-    edits: Vec<(O, Option<Assignment>)>,
+    pub tiers: Tiers<O>,
+    pub edits: Vec<(O, Option<Assignment>)>,
     members: BTreeMap<String, usize>,
     changes_tiers: bool,
 }
