@@ -18,7 +18,7 @@ mod sticky;
 #[cfg(feature = "redis")]
 pub use self::redis::{
     RedisAddress, RedisBuilder, RedisInTier, RedisLimit, RedisLimiter, RedisReceipt, RedisStore,
-    RedisStoreBuilder, RedisTieredLimiter, RedisUnder, RedisWait, WhenAway, acquire_all, check_all,
+    RedisStoreBuilder, RedisTieredLimiter, RedisWait, WhenAway, acquire_all, check_all,
 };
 pub use key::StableKey;
 pub use share::Share;

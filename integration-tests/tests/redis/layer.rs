@@ -187,3 +187,22 @@ async fn the_fifth_failure_locks_every_instance_for_fifteen_minutes() {
     clock.advance(MINUTE);
     assert_eq!(get(&login, "/", None).await.0, 200);
 }
+
+#[tokio::test]
+async fn a_dry_run_on_the_server_follows_the_enforced_rules() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = store_on(&server, &clock).await;
+    let [real, tried] = [("real", "9/h"), ("tried", "6/h")]
+        .map(|(name, text)| RedisLimiter::<AddressKey>::new(&store, name, policy(text)).unwrap());
+    let layer = RateLimitLayer::new(Rule::by_address(tried.clone()).dry_run(true))
+        .and(real.clone())
+        .cost(|_| 4)
+        .settle_by_response(|_, _| Some(3));
+    let client = AddressKey::new(CLIENT.parse().unwrap());
+    assert_eq!(get(&layer, "/", None).await, (200, r#""real";r=6;t=2400"#.into()));
+    while (real.peek(&client).await.remaining(), tried.peek(&client).await.remaining()) != (6, 3) {
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(get(&layer, "/", None).await, (200, r#""real";r=3;t=1200"#.into()));
+    assert_eq!(tried.peek(&client).await.remaining(), 3);
+}

@@ -40,10 +40,8 @@ struct Fleet([RedisTieredLimiter<str>; 2]);
 
 impl Fleet {
     fn new(store: &RedisStore, free: Policy, pro: Policy, keeps_usage: bool) -> Self {
-        let file = format!(
-            "default = 'free'\nkeep_usage = {keeps_usage}\n[tiers]\nfree = '{free}'\npro = '{pro}'"
-        );
-        let tiers = if keeps_usage { tiers(free, pro) } else { toml::from_str(&file).unwrap() };
+        let mut tiers = tiers(free, pro);
+        tiers.set_keep_usage(keeps_usage);
         Self([(); 2].map(|()| {
             RedisTieredLimiter::new(store, format!("{free} {pro}"), tiers.clone()).unwrap()
         }))

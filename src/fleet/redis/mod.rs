@@ -10,5 +10,5 @@ mod wire;
 pub use connection::{RedisAddress, RedisStore, RedisStoreBuilder};
 pub use limiter::{
     RedisBuilder, RedisInTier, RedisLimit, RedisLimiter, RedisReceipt, RedisTieredLimiter,
-    RedisUnder, RedisWait, WhenAway, acquire_all, check_all,
+    RedisWait, WhenAway, acquire_all, check_all,
 };

@@ -2,18 +2,19 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::context::{LimiterContext, WhenAway};
+use super::heartbeat;
 use super::known_blocks::KnownBlocks;
 use super::lease::{Leases, MOST_STOCK};
-use super::local::{LocalShare, WhenFull};
+use super::local::Local;
 use super::unsent::Unsent;
-use crate::clock::nanos;
+use crate::WhenFull;
 use crate::error::{Error, ErrorKind};
 use crate::fleet::redis::connection::RedisStore;
 use crate::fleet::redis::wire::names::limiter_name;
-use crate::sync::key_hasher;
 
 const LONGEST_NAME: usize = 200;
 
@@ -21,15 +22,16 @@ const LONGEST_NAME: usize = 200;
 /// [`RedisTieredLimiter`](super::RedisTieredLimiter).
 #[must_use = "a builder does nothing until `build`"]
 pub struct RedisBuilder<L, P> {
-    store: RedisStore,
-    name: String,
-    limits: P,
-    when_away: WhenAway,
+    pub(super) store: RedisStore,
+    pub(super) name: String,
+    pub(super) limits: P,
+    pub(super) when_away: WhenAway,
     instances: Option<u32>,
     lease_size: Option<u64>,
-    block_when_limited: Duration,
-    max_keys: Option<usize>,
-    when_full: WhenFull,
+    pub(super) block_when_limited: Duration,
+    pub(super) max_keys: Option<usize>,
+    /// For a plain limiter. A tier has its own.
+    pub(super) when_full: WhenFull,
     /// For a tiered limiter.
     pub(super) keep_usage: bool,
     builds: PhantomData<fn() -> L>,
@@ -88,20 +90,14 @@ impl<L, P> RedisBuilder<L, P> {
         Self { block_when_limited: length, ..self }
     }
 
-    /// Fixes how many keys this process keeps leases, a local share, blocks and unsent charges for.
-    /// By default those tables grow as needed.
+    /// Fixes how many keys this process keeps leases, blocks and a local share for. By default those
+    /// tables grow as needed. A tier sizes its own share.
     pub fn max_keys(self, max_keys: usize) -> Self {
         Self { max_keys: Some(max_keys), ..self }
     }
 
-    /// What happens to a new key, while the server is away, when the local share has no room.
-    pub fn when_full(self, when_full: WhenFull) -> Self {
-        Self { when_full, ..self }
-    }
-
-    /// The caller starts the heartbeat, once nothing else can fail.
-    pub(super) fn finish(self) -> Result<(LimiterContext, P), Error> {
-        let Self { store, name, limits, when_away, lease_size, max_keys, when_full, .. } = self;
+    pub(super) fn finish(&self, local: Local) -> Result<Arc<LimiterContext>, Error> {
+        let Self { ref store, ref name, when_away, lease_size, max_keys, .. } = *self;
         let invalid = |message: String| Err(Error::new(ErrorKind::InvalidConfig, message));
         if name.is_empty() || name.len() > LONGEST_NAME {
             return invalid(format!(
@@ -115,30 +111,27 @@ impl<L, P> RedisBuilder<L, P> {
             return invalid("max_keys must be at least 1, such as 100000".into());
         }
         let (clock, prefix) = (&store.context().clock, &store.context().prefix);
-        let share = || LocalShare::new(&name, max_keys, when_full, clock.clone());
         let context = LimiterContext {
-            local: (when_away != WhenAway::Refuse).then(share).transpose()?,
+            local,
             leases: lease_size
                 .map(|size| Leases::new(size, max_keys, clock.clone()))
                 .transpose()?,
-            blocks: KnownBlocks::new(max_keys, clock.clone(), limiter_name(prefix, &name, "block")),
+            blocks: KnownBlocks::new(max_keys, clock.clone(), limiter_name(prefix, name, "block")),
             unsent: Unsent::new(max_keys),
             queues: Default::default(),
             server_lead: 0.into(),
-            block_when_limited: nanos(self.block_when_limited),
             given_instances: 0.into(),
             learned_instances: 1.into(),
             known_shapes: Default::default(),
             rate_changes: Default::default(),
-            hasher: key_hasher(),
-            store,
-            name,
+            store: store.clone(),
+            name: name.clone(),
             when_away,
         };
         if let Some(instances) = self.instances {
             context.set_instances(instances)?;
         }
-        Ok((context, limits))
+        Ok(heartbeat::start(context))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::known_blocks::KnownBlocks;
 use super::lease::Leases;
-use super::local::{LocalCount, LocalShare};
+use super::local::{Local, LocalCount};
 use super::per_key::PerKey;
 use super::plan::Plan;
 use super::queue::Queue;
@@ -48,8 +48,7 @@ pub(super) struct LimiterContext {
     pub store: RedisStore,
     pub name: String,
     pub when_away: WhenAway,
-    /// Absent under `WhenAway::Refuse`.
-    pub local: Option<LocalShare>,
+    pub local: Local,
     pub leases: Option<Leases>,
     pub blocks: KnownBlocks,
     pub unsent: Unsent,
@@ -57,8 +56,6 @@ pub(super) struct LimiterContext {
     /// How far the server's clock is ahead, once that has been more than a calendar window.
     /// Relaxed: a stale one costs a round trip.
     pub server_lead: AtomicI64,
-    /// Nanoseconds; zero for none. A tier may have its own.
-    pub block_when_limited: u64,
     /// The number that the user gave, or 0. Relaxed, as is the next: a call that races a change may
     /// use either number.
     pub given_instances: AtomicU32,
@@ -68,7 +65,6 @@ pub(super) struct LimiterContext {
     pub known_shapes: ArcSwap<BTreeMap<String, BTreeSet<Arc<str>>>>,
     /// The latest changes of the limiter's own rate, in order. The script applies them to each key that it meets.
     pub rate_changes: ArcSwapOption<Vec<RateChange>>,
-    pub hasher: ahash::RandomState,
 }
 
 impl LimiterContext {
@@ -141,38 +137,27 @@ impl LimiterContext {
             return None;
         }
         let (decision, _) =
-            leases.lease(self.hasher.hash_one(key), salt).decide(burst, cost, true)?;
+            leases.lease(self.local.hasher.hash_one(key), salt).decide(burst, cost, true)?;
         // Only the server's own refusal starts a block.
-        (self.block_when_limited == 0 || decision.is_allowed()).then_some(decision)
+        (self.local.block_when_limited == 0 || decision.is_allowed()).then_some(decision)
     }
 
-    /// The key's count in the local share, to be held to `policy`.
-    pub(super) fn local_count(
-        &self,
-        hash: u64,
-        plan: &Plan,
-        policy: Policy,
-    ) -> Option<LocalCount<'_>> {
-        let hash = self.hash_in_tier(hash, plan.tier.as_deref().filter(|_| plan.is_per_tier));
-        Some(self.local.as_ref()?.count(hash, policy))
+    /// How many times the local share counts a cost.
+    pub(super) fn weight(&self) -> u64 {
+        if self.when_away == WhenAway::Admit { 1 } else { self.instances() }
     }
 
-    #[cfg(all(feature = "metrics", feature = "tower"))]
-    pub(super) fn publish_metrics(&self) {
-        if let Some(local) = &self.local {
-            local.publish_metrics();
+    /// The key's count in the local share, unless the fallback needs none.
+    pub(super) fn local_count(&self, hash: u64, plan: &Plan) -> Option<LocalCount<'_>> {
+        let count = (self.when_away != WhenAway::Refuse).then(|| self.local.count(hash, plan))?;
+        let (policy, weight) = (count.policy, self.weight());
+        if policy.burst() >= weight {
+            return Some(count);
         }
-    }
-
-    pub(super) fn hash_in_tier(&self, hash: u64, tier: Option<&str>) -> u64 {
-        tier.map_or(hash, |tier| self.hasher.hash_one((hash, tier)))
-    }
-
-    /// Whether the server could not be told of a charge to this key, and the user did not ask for
-    /// keys to be forgotten.
-    pub(super) fn would_forget(&self, hash: u64) -> bool {
-        self.local.as_ref().is_some_and(LocalShare::refuses_when_full)
-            && !self.unsent.has_room_for(hash)
+        // Where the burst is too small to split, each instance gets 1: it has to decide somehow.
+        let per_period = if policy.algorithm().is_bucket() { policy.count() } else { weight };
+        let raised = policy.with_numbers(per_period, policy.period_ns().into(), weight);
+        Some(raised.map_or(count, |raised| count.under(raised)))
     }
 
     /// Queues a call of one record. `learn` sees the reply in the order of the server's answers.

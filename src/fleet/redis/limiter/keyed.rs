@@ -2,20 +2,17 @@
 
 use std::fmt;
 use std::hash::Hash;
-use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use arc_swap::ArcSwap;
-
 use super::builder::RedisBuilder;
-use super::context::LimiterContext;
+use super::context::{LimiterContext, WhenAway};
 use super::group::RedisLimit;
-use super::heartbeat;
 use super::key_limit::KeyLimit;
+use super::local::Local;
 use super::operations::operations;
+use super::plan::Plan;
 use super::receipt::RedisReceipt;
-use super::under::RedisUnder;
 use super::wait::RedisWait;
 use crate::decision::Decision;
 use crate::error::Error;
@@ -24,6 +21,7 @@ use crate::fleet::redis::connection::RedisStore;
 use crate::fleet::redis::wire::ScriptPolicy;
 use crate::policy::Policy;
 use crate::sync::unpoisoned;
+use crate::{Limiter, Under, WhenFull};
 
 /// One limit for each key, shared by every instance that gives it the same server and name.
 /// Clones are cheap and share their state.
@@ -43,18 +41,17 @@ use crate::sync::unpoisoned;
 /// ```
 ///
 /// A call takes one round trip, unless the limiter is [leased](RedisBuilder::leased), and is
-/// decided as [`Limiter`](crate::Limiter) would decide it, on the server's clock and to the microsecond. A check
+/// decided as [`Limiter`] would decide it, on the server's clock and to the microsecond. A check
 /// never fails: if the server is away, a [fallback](super::WhenAway) decides.
 ///
 /// For one limit over all callers, use the key `()`.
 pub struct RedisLimiter<K: ?Sized> {
     state: Arc<KeyedState>,
-    key: PhantomData<fn() -> K>,
+    pub(super) local: Limiter<K>,
 }
 
 struct KeyedState {
     context: Arc<LimiterContext>,
-    policy: ArcSwap<Policy>,
     /// The policy's salt and burst, for the leased path. Relaxed: a call that races a change may
     /// spend the old policy's lease.
     salt: AtomicU64,
@@ -64,26 +61,37 @@ struct KeyedState {
 }
 
 impl KeyedState {
-    fn publish(&self, policy: Policy) {
-        let salt = self.context.leases.as_ref().map_or(0, |leases| leases.salt(&policy.into()));
-        self.context.add_shapes([(None, policy)].into_iter());
-        self.policy.store(policy.into());
+    /// Follows a change of the local limiter's policy.
+    fn publish(&self) {
+        let plan @ Plan { policy, .. } = &self.context.local.plan(0, None);
+        let salt = self.context.leases.as_ref().map_or(0, |leases| leases.salt(plan));
+        self.context.add_shapes([(None, *policy)].into_iter());
         self.salt.store(salt, Ordering::Relaxed);
         self.burst.store(policy.burst(), Ordering::Relaxed);
     }
 }
 
 impl<K: ?Sized> RedisBuilder<RedisLimiter<K>, Policy> {
+    /// What happens to a new key, while the server is away, when the local share has no room.
+    pub fn when_full(mut self, when_full: WhenFull) -> Self {
+        self.when_full = when_full;
+        self
+    }
+
     /// Makes the limiter, without a round trip. Fails on a bad setting, or a policy that the
     /// server's scripts cannot keep exactly.
     pub fn build(self) -> Result<RedisLimiter<K>, Error> {
-        let (context, policy) = self.finish()?;
-        ScriptPolicy::of(policy)?;
-        let (context, (salt, burst, changing)) = (heartbeat::start(context), Default::default());
-        let state =
-            KeyedState { context, policy: ArcSwap::from_pointee(policy), salt, burst, changing };
-        state.publish(policy);
-        Ok(RedisLimiter { state: state.into(), key: PhantomData })
+        ScriptPolicy::of(self.limits)?;
+        let mut local = Limiter::builder(self.limits).name(&self.name).when_full(self.when_full);
+        if let Some(max_keys) = self.max_keys.filter(|_| self.when_away != WhenAway::Refuse) {
+            local = local.max_keys(max_keys);
+        }
+        let local = local.clock(self.store.context().clock.clone()).build()?;
+        let context = self.finish(Local::plain(&local, self.block_when_limited))?;
+        let (salt, burst, changing) = Default::default();
+        let state = KeyedState { context, salt, burst, changing };
+        state.publish();
+        Ok(RedisLimiter { state: state.into(), local })
     }
 }
 
@@ -109,22 +117,24 @@ impl<K: ?Sized> RedisLimiter<K> {
 
     /// The policy in force in this instance.
     pub fn policy(&self) -> Policy {
-        **self.state.policy.load()
+        self.local.policy()
     }
 
-    /// Changes the policy in this instance, as [`Limiter::set_policy`](crate::Limiter::set_policy) does: what has been used
+    /// Changes the policy in this instance, as [`Limiter::set_policy`] does: what has been used
     /// carries over. Each instance makes its own change, and they may disagree meanwhile.
     pub fn set_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.change(policy, |old| old.must_carry_over_to(&policy))
+        self.change(policy, || self.local.set_policy(policy))
     }
 
     /// Changes to any policy. Keys start afresh if their usage cannot carry over. If it can, they
     /// keep it, since other instances count on it too.
     pub fn replace_policy(&self, policy: Policy) -> Result<(), Error> {
-        self.change(policy, |_| Ok(()))
+        self.change(policy, || {
+            self.local.set_policy(policy).or_else(|_| self.local.replace_policy(policy))
+        })
     }
 
-    /// The same calls under `policy`, as in [`Limiter::under`](crate::Limiter::under): for a plan
+    /// The same calls under `policy`, as in [`Limiter::under`]: for a plan
     /// that comes with the request.
     ///
     /// ```no_run
@@ -140,8 +150,8 @@ impl<K: ?Sized> RedisLimiter<K> {
     ///
     /// If the server's scripts cannot keep `policy` exactly, the [fallback](super::WhenAway) decides,
     /// and [`RedisStore::last_error`] says why.
-    pub fn under(&self, policy: Policy) -> RedisUnder<'_, K> {
-        RedisUnder::new(&self.state.context, policy.into())
+    pub fn under(&self, policy: Policy) -> Under<'_, Self> {
+        Under { limiter: self, limit: policy }
     }
 
     /// The number of instances that share the limit: the one that was [given](RedisBuilder::instances),
@@ -158,18 +168,18 @@ impl<K: ?Sized> RedisLimiter<K> {
     fn change(
         &self,
         policy: Policy,
-        allow: impl FnOnce(Policy) -> Result<(), Error>,
+        change_local: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
         let _changing = unpoisoned(self.state.changing.lock());
-        allow(self.policy())?;
-        if let Some((from, to)) = ScriptPolicy::of(self.policy())?.zip(ScriptPolicy::of(policy)?) {
+        let (from, to) = (ScriptPolicy::of(self.policy())?, ScriptPolicy::of(policy)?);
+        change_local()?;
+        if let Some((from, to)) = from.zip(to) {
             self.state.context.note_rate_change(from, to);
         }
-        self.state.publish(policy);
+        self.state.publish();
         Ok(())
     }
 
-    #[cfg(feature = "tower")]
     pub(super) fn context(&self) -> &Arc<LimiterContext> {
         &self.state.context
     }
@@ -184,7 +194,7 @@ impl<K: StableKey + Hash + ?Sized> RedisLimiter<K> {
     }
 
     pub(super) fn key_limit(&self, key: &K) -> KeyLimit {
-        KeyLimit::new(&self.state.context, self.policy().into(), key)
+        KeyLimit::new(self.context(), key, |hash| self.context().local.plan(hash, None))
     }
 
     #[inline(always)]
@@ -196,7 +206,7 @@ impl<K: StableKey + Hash + ?Sized> RedisLimiter<K> {
 
 impl<K: ?Sized> Clone for RedisLimiter<K> {
     fn clone(&self) -> Self {
-        Self { state: self.state.clone(), key: PhantomData }
+        Self { state: self.state.clone(), local: self.local.clone() }
     }
 }
 

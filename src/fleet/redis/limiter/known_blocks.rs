@@ -48,7 +48,7 @@ impl KnownBlocks {
 
     /// How much longer the key is blocked.
     pub(super) fn left(&self, tag: Tag) -> Option<u64> {
-        let end = self.ends.get()?.as_ref()?.get(self.hasher.hash_one(tag))?;
+        let end = self.ends.get()?.as_ref()?.get(self.hasher.hash_one(tag));
         end.checked_sub(self.clock.now()).filter(|left| *left > 0)
     }
 

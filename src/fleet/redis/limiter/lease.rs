@@ -137,29 +137,29 @@ impl Lease<'_> {
 
     #[inline(always)]
     fn read(self, hash: u64, now: u64) -> Stock {
-        Stock::read(self.leases.stocks.get(hash).unwrap_or(0), now)
+        Stock::read(self.leases.stocks.get(hash), now)
     }
 
     /// Returns the new amount, or `None` if there is no room.
     fn write(self, hash: u64, next: impl Fn(Stock) -> Stock) -> Option<u64> {
         let now = self.now();
-        let is_free = |word| Stock::read(word, now).amount == 0;
+        let is_spent = |word| Stock::read(word, now).amount == 0;
         let word =
-            self.leases.stocks.set(hash, is_free, |word| next(Stock::read(word, now)).word());
+            self.leases.stocks.set(hash, is_spent, |word| next(Stock::read(word, now)).word());
         Some(word? & MOST_STOCK)
     }
 
     pub(super) fn note_usage(self, told: Decision) {
         let now = self.now();
         let until = now.saturating_add(nanos(told.reset_after()).max(TRUSTED_FOR));
-        let is_free = |word| Usage(word).until() <= now;
-        self.leases.usage.set(self.own_hash(), is_free, |_| Usage::new(told.used(), until).0);
+        let is_spent = |word| Usage(word).until() <= now;
+        self.leases.usage.set(self.own_hash(), is_spent, |_| Usage::new(told.used(), until).0);
     }
 
     /// The figures of a key that has `remaining` in stock, which the server counts as used.
     #[inline(always)]
     pub(super) fn figures(self, limit: u64, remaining: u64) -> Figures {
-        let told = self.leases.usage.get(self.own_hash()).map_or(0, |word| Usage(word).used());
+        let told = Usage(self.leases.usage.get(self.own_hash())).used();
         Figures { limit, used: told.saturating_sub(remaining), remaining, ..Figures::default() }
     }
 
@@ -167,9 +167,8 @@ impl Lease<'_> {
     #[inline(always)]
     pub(super) fn decide(self, limit: u64, cost: u64, charges: bool) -> Option<(Decision, u64)> {
         let (now, spent) = (self.now(), if charges { cost } else { 0 });
-        let spend =
-            |word| (spent > 0 && Stock::read(word, now).amount >= cost).then(|| word - spent);
-        let held = Stock::read(self.leases.stocks.change(self.own_hash(), spend), now);
+        let spend = |word| if Stock::read(word, now).amount >= cost { spent } else { 0 };
+        let held = Stock::read(self.leases.stocks.subtract(self.own_hash(), spend), now);
         if held.amount >= cost {
             let figures = self.figures(limit, held.amount - spent);
             return Some((Decision::new(Outcome::Allowed, figures), held.until));
@@ -197,7 +196,7 @@ impl Lease<'_> {
             let stock = Stock::read(word, now);
             Stock { amount: stock.amount.min(most), ..stock }
         };
-        taken(self.leases.stocks.change(self.own_hash(), |word| Some(word - taken(word).amount)))
+        taken(self.leases.stocks.subtract(self.own_hash(), |word| taken(word).amount))
     }
 
     /// Adds tokens, unless they have lapsed. Returns the stock, or `None` if there is no room.

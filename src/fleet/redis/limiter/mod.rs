@@ -30,5 +30,4 @@ pub use group::{RedisLimit, acquire_all, check_all};
 pub use keyed::RedisLimiter;
 pub use receipt::RedisReceipt;
 pub use tiered::{RedisInTier, RedisTieredLimiter};
-pub use under::RedisUnder;
 pub use wait::RedisWait;

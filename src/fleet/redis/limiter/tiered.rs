@@ -1,67 +1,25 @@
 //! Shared limits that differ by key.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
-
-use arc_swap::ArcSwap;
+use std::sync::Arc;
 
 use super::builder::RedisBuilder;
 use super::context::LimiterContext;
 use super::group::RedisLimit;
-use super::heartbeat;
 use super::key_limit::KeyLimit;
+use super::local::{IfIncompatible, Local, TierUpdate};
 use super::operations::operations;
-use super::plan::{OWN_POLICY_TIER, Plan};
 use super::receipt::RedisReceipt;
-use super::under::RedisUnder;
 use super::wait::RedisWait;
 use crate::decision::Decision;
 use crate::error::Error;
 use crate::fleet::StableKey;
 use crate::fleet::redis::connection::RedisStore;
 use crate::fleet::redis::wire::ScriptPolicy;
-use crate::limiter::tiers::routes::{Destination, IfIncompatible, Planner, Routes};
-use crate::limiter::tiers::{StagedTiers, Tier, Tiers};
 use crate::policy::Policy;
-use crate::sync::unpoisoned;
-
-impl Destination for Plan {
-    fn named_tier(&self) -> Option<&str> {
-        self.tier.as_deref().filter(|it| *it != OWN_POLICY_TIER)
-    }
-    fn policy(&self) -> Policy {
-        self.policy
-    }
-}
-struct Plans(IfIncompatible, bool);
-impl Planner<Plan> for Plans {
-    fn tier(
-        &mut self,
-        name: &str,
-        tier: &Tier,
-        old: Option<&Arc<Plan>>,
-    ) -> Result<Arc<Plan>, Error> {
-        ScriptPolicy::of(tier.policy())?;
-        if let Some(old) = old {
-            self.0.carries(old.policy, tier.policy())?;
-        }
-        Ok(Arc::new(Plan {
-            policy: tier.policy(),
-            tier: Some(name.into()),
-            block_when_limited: tier.block_when_limited.map(crate::clock::nanos),
-            is_per_tier: self.1,
-        }))
-    }
-    fn own_policy(&mut self, policy: Policy, _: Option<&Arc<Plan>>) -> Result<Arc<Plan>, Error> {
-        Ok(Arc::new(Plan {
-            policy,
-            tier: Some(OWN_POLICY_TIER.into()),
-            block_when_limited: None,
-            is_per_tier: self.1,
-        }))
-    }
-}
+use crate::{StagedTiers, TieredLimiter, Tiers, Under};
 
 /// [`TieredLimiter`] with its counts on a server. Clones are cheap and share their state.
 ///
@@ -83,27 +41,22 @@ impl Planner<Plan> for Plans {
 /// Each instance holds its own copy of the tiers. A tier's table settings apply to its local
 /// share. `blocked` never asks the server, and `unlimited` asks only about blocks.
 pub struct RedisTieredLimiter<K: ToOwned + ?Sized> {
-    pub(super) context: Arc<LimiterContext>,
-    pub(super) routes: Arc<ArcSwap<FleetRoutes<K>>>,
-    /// Whatever the tiers say.
-    keep_usage: bool,
-    /// Routes that a call was still reading when they were replaced, for a later update to free.
-    /// Locked by updates only.
-    retired: Arc<Mutex<Vec<Arc<FleetRoutes<K>>>>>,
+    context: Arc<LimiterContext>,
+    pub(super) local: TieredLimiter<K>,
 }
 
-type FleetRoutes<K> = Routes<<K as ToOwned>::Owned, Plan>;
+impl<K: ToOwned + ?Sized> RedisTieredLimiter<K> {
+    pub(super) fn context(&self) -> &Arc<LimiterContext> {
+        &self.context
+    }
+}
 
 impl<K> RedisBuilder<RedisTieredLimiter<K>, Tiers<K::Owned>>
 where
     K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized,
 {
-    /// Makes what a key has used follow it through every change of tiers, as
-    /// [`TieredBuilder::keep_usage`](crate::TieredBuilder::keep_usage) does, and as
-    /// `keep_usage = true` does in a file.
-    ///
-    /// The server then keeps no count for each tier. So usage also follows a restart with another
-    /// file and a tier that the caller names, and instances need not agree on when a key moves.
+    /// Makes what a key has used follow it to another tier even if the tiers say
+    /// `keep_usage = false`. Otherwise it does so already.
     pub fn keep_usage(mut self) -> Self {
         self.keep_usage = true;
         self
@@ -112,13 +65,14 @@ where
     /// Makes the limiter, without a round trip. Fails on a bad setting, a name that is no tier's,
     /// or a policy that the server's scripts cannot keep exactly.
     pub fn build(self) -> Result<RedisTieredLimiter<K>, Error> {
-        let keep_usage = self.keep_usage;
-        let (context, tiers) = self.finish()?;
-        context.add_shapes(tiers.iter().map(|(name, tier)| (Some(name), tier.policy())));
-        let mut plans = Plans(IfIncompatible::Fail, !(keep_usage || tiers.keep_usage));
-        let routes = Routes::plan(tiers, &context.hasher, None, &mut plans)?;
-        let (routes, retired) = (ArcSwap::from_pointee(routes).into(), Arc::default());
-        Ok(RedisTieredLimiter { context: heartbeat::start(context), routes, keep_usage, retired })
+        self.limits.map_policies(|policy| ScriptPolicy::of(policy).map(|_| policy))?;
+        let builder = TieredLimiter::builder(self.limits.clone()).name(&self.name);
+        let builder = if self.keep_usage { builder.keep_usage() } else { builder };
+        let builder = builder.clock(self.store.context().clock.clone());
+        let (lookup, local) = Local::tiered(builder, self.block_when_limited)?;
+        let context = self.finish(lookup)?;
+        context.add_shapes(self.limits.iter().map(|(name, tier)| (Some(name), tier.policy())));
+        Ok(RedisTieredLimiter { context, local })
     }
 }
 
@@ -157,13 +111,13 @@ where
     }
 
     /// The same calls under `policy`, as in [`RedisLimiter::under`](super::RedisLimiter::under).
-    pub fn under(&self, policy: Policy) -> RedisUnder<'_, K> {
-        RedisUnder::new(&self.context, Plan { tier: Some(OWN_POLICY_TIER.into()), ..policy.into() })
+    pub fn under(&self, policy: Policy) -> Under<'_, Self> {
+        Under { limiter: self, limit: policy }
     }
 
     /// A copy of the tiers in force.
     pub fn tiers(&self) -> Tiers<K::Owned> {
-        self.routes.load_full().config()
+        self.local.tiers()
     }
 
     /// Puts `tiers` in force in this instance, as
@@ -173,17 +127,18 @@ where
     }
 
     /// [`set_tiers`](Self::set_tiers) on an edited copy of the tiers in force, with no other
-    /// update in between.
+    /// update in between. Assigning a key takes the same time however many are listed.
     pub fn update_tiers(&self, edit: impl FnOnce(&mut Tiers<K::Owned>)) -> Result<(), Error> {
-        self.prepare(IfIncompatible::Fail, |it| {
-            let mut t = it.config();
-            edit(&mut t);
-            t
-        })
-        .map(|commit| commit())
+        let prepared = self.prepare(IfIncompatible::Fail, |current| {
+            let mut tiers = current.clone();
+            edit(&mut tiers);
+            tiers
+        });
+        prepared.map(|commit| commit())
     }
 
-    /// [`set_tiers`](Self::set_tiers), but a tier may change its shape. Its keys then start afresh.
+    /// [`set_tiers`](Self::set_tiers), but a tier may change its shape, and its keys then have
+    /// another count. `keep_usage` may change too, and each key takes its count along at its next call.
     pub fn replace_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
         self.prepare(IfIncompatible::Reset, |_| tiers).map(|commit| commit())
     }
@@ -195,22 +150,24 @@ where
         StagedTiers::new(address, self.name(), || self.prepare(IfIncompatible::Fail, |_| tiers))
     }
 
+    /// Does all that can fail, and returns the rest. No other update begins meanwhile.
     fn prepare(
         &self,
-        i: IfIncompatible,
-        next: impl FnOnce(&FleetRoutes<K>) -> Tiers<K::Owned>,
+        if_incompatible: IfIncompatible,
+        next: impl FnOnce(&Tiers<K::Owned>) -> Tiers<K::Owned>,
     ) -> Result<Box<dyn FnOnce() + '_>, Error> {
-        let (lock, old) = (unpoisoned(self.retired.lock()), self.routes.load_full());
-        let tiers = next(&old);
-        self.context.add_shapes(tiers.iter().map(|(name, tier)| (Some(name), tier.policy())));
-        let mut plans = Plans(i, !(self.keep_usage || tiers.keep_usage));
-        let new = Routes::plan(tiers, &self.context.hasher, Some(&old), &mut plans)?;
+        let update = TierUpdate::prepare(&self.local, if_incompatible, next)?;
+        let of_tiers = update.tiers().iter().map(|(_, tier)| tier.policy());
+        for policy in of_tiers.chain(update.moved_keys().filter_map(|(_, own)| own)) {
+            ScriptPolicy::of(policy)?;
+        }
         Ok(Box::new(move || {
-            for key in old.listed_keys().chain(new.listed_keys()) {
-                self.key_limit(std::borrow::Borrow::borrow(key)).take_over_from_tier();
+            self.context
+                .add_shapes(update.tiers().iter().map(|(name, tier)| (Some(name), tier.policy())));
+            for (key, _) in update.moved_keys() {
+                self.key_limit(key.borrow()).take_over_from_tier();
             }
-            self.routes.store(Arc::new(new));
-            drop(lock)
+            update.commit();
         }))
     }
 
@@ -226,12 +183,12 @@ where
 
     /// Whether the key is assigned a tier or a policy, instead of falling to the default.
     pub fn is_assigned(&self, key: &K) -> bool {
-        self.routes.load().listed(self.context.hasher.hash_one(key), key).is_some()
+        self.local.is_assigned(key)
     }
 
     /// The policy in force for the key.
     pub fn policy(&self, key: &K) -> Policy {
-        self.key_limit(key).policy()
+        self.local.policy(key)
     }
 
     /// The name given to the builder.
@@ -242,7 +199,9 @@ where
     /// Moves what the key has used from one tier to another, as [`TieredLimiter::move_key`] does.
     /// Every instance may call it. Fails on a name that is no tier's, or if the server is away.
     pub async fn move_key(&self, key: &K, from: &str, to: &str) -> Result<(), Error> {
-        [from, to].into_iter().try_for_each(|name| self.routes.load().tier(name).map(drop))?;
+        let tiers = self.tiers();
+        [from, to].into_iter().try_for_each(|name| tiers.must_have(name, "the"))?;
+        drop(tiers);
         let [old, new] = [from, to].map(|tier| self.key_limit_in(Some(tier), key));
         // A policy of its own takes the place of both.
         if old.plan == new.plan {
@@ -251,22 +210,12 @@ where
         new.move_from(&old).await
     }
 
-    #[cfg(feature = "tower")]
-    pub(super) fn context(&self) -> &Arc<LimiterContext> {
-        &self.context
-    }
-
     fn key_limit(&self, key: &K) -> KeyLimit {
         self.key_limit_in(None, key)
     }
 
-    pub(super) fn key_limit_in(&self, tier: Option<&str>, key: &K) -> KeyLimit {
-        let (routes, hash) = (self.routes.load(), self.context.hasher.hash_one(key));
-        KeyLimit::new(
-            &self.context,
-            Plan::clone(routes.choose(routes.listed(hash, key), tier)),
-            key,
-        )
+    fn key_limit_in(&self, tier: Option<&str>, key: &K) -> KeyLimit {
+        KeyLimit::new(&self.context, key, |hash| self.context.local.plan(hash, tier))
     }
 
     /// A key's lease depends on its tier, so its `KeyLimit` looks for it.
@@ -304,12 +253,7 @@ where
 
 impl<K: ToOwned + ?Sized> Clone for RedisTieredLimiter<K> {
     fn clone(&self) -> Self {
-        Self {
-            context: self.context.clone(),
-            routes: self.routes.clone(),
-            keep_usage: self.keep_usage,
-            retired: self.retired.clone(),
-        }
+        Self { context: self.context.clone(), local: self.local.clone() }
     }
 }
 

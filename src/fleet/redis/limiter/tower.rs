@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::context::LimiterContext;
 use super::key_limit::KeyLimit;
 use super::keyed::RedisLimiter;
-use super::plan::Plan;
 use super::receipt::RedisReceipt;
 use super::tiered::RedisTieredLimiter;
 use super::uncancellable::to_the_end;
@@ -26,15 +25,17 @@ use crate::policy::Algorithm;
 
 fn key_limit<K: StableKey + Hash + ?Sized>(
     context: &Arc<LimiterContext>,
-    plan: Plan,
+    query: LimitQuery<'_>,
     key: &RequestKey<'_, K>,
 ) -> KeyLimit {
+    let plan = |hash| context.local.plan(hash, query.tier);
     let tag = match key {
-        RequestKey::Key(key) => return KeyLimit::new(context, plan, *key),
+        RequestKey::Key(key) => return KeyLimit::new(context, *key, plan),
         RequestKey::Fallback(FallbackKey::Address(address)) => Tag::of_fallback_key(address),
         RequestKey::Fallback(FallbackKey::Shared) => Tag::of_fallback_key(&()),
     };
-    KeyLimit { context: context.clone(), plan, hash: context.hasher.hash_one(tag), tag }
+    let hash = context.local.hasher.hash_one(key);
+    KeyLimit { context: context.clone(), plan: plan(hash), hash, tag }
 }
 
 /// If the client leaves before the answer, the turn is given back.
@@ -115,12 +116,12 @@ impl<K: StableKey + Hash + ?Sized + 'static> Backend<K> for RedisLimiter<K> {
     }
 
     fn prepare(&self, key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        prepare(key_limit(self.context(), self.policy().into(), &key), query)
+        prepare(key_limit(self.context(), query, &key), query)
     }
 
     #[cfg(feature = "metrics")]
     fn publish_metrics(&self) {
-        self.context().publish_metrics();
+        self.local.publish_metrics();
     }
 }
 
@@ -138,15 +139,7 @@ where
     }
 
     fn prepare(&self, key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
-        let key_limit = match key {
-            RequestKey::Key(key) => self.key_limit_in(query.tier, key),
-            RequestKey::Fallback(_) => key_limit(
-                &self.context,
-                Plan::clone(self.routes.load().choose(None, query.tier)),
-                &key,
-            ),
-        };
-        prepare(key_limit, query)
+        prepare(key_limit(self.context(), query, &key), query)
     }
 
     fn lists(&self, key: &K) -> bool {
@@ -155,7 +148,7 @@ where
 
     #[cfg(feature = "metrics")]
     fn publish_metrics(&self) {
-        self.context().publish_metrics();
+        self.local.publish_metrics();
     }
 }
 

@@ -11,7 +11,7 @@ use crate::fleet::redis::wire::ScriptAction;
 use crate::fleet::redis::wire::names::Tag;
 use crate::sync::unpoisoned;
 
-/// Without `max_keys`. So many take about as much memory as a table may.
+/// Unless `max_keys` is larger. So many take about as much memory as a table may.
 const MOST_KEYS: usize = 1_000_000;
 
 /// What is unsent for one key under one plan.
@@ -36,7 +36,7 @@ struct State {
 
 pub(super) struct Unsent {
     state: Mutex<State>,
-    /// The most keys, and the most refunds.
+    /// The most keys that the fallback admits calls for, and the most refunds.
     capacity: usize,
     /// Held from taking a key's entries until they are queued, so that no call on the key slips in
     /// between. Locked before `state`.
@@ -49,7 +49,7 @@ pub(super) struct Unsent {
 impl Unsent {
     pub(super) fn new(max_keys: Option<usize>) -> Self {
         let (state, sending, has_sender) = Default::default();
-        Self { state, capacity: max_keys.unwrap_or(MOST_KEYS), sending, has_sender }
+        Self { state, capacity: max_keys.unwrap_or(0).max(MOST_KEYS), sending, has_sender }
     }
 
     pub(super) fn has_room_for(&self, hash: u64) -> bool {
@@ -57,18 +57,15 @@ impl Unsent {
         entries.len() < self.capacity || entries.contains_key(&hash)
     }
 
-    /// Changes the key's entry, unless there is no room. `change` is told whether one more refund
-    /// fits. `start_sender` runs if no task is sending the entries yet.
+    /// Changes the key's entry. `change` is told whether one more refund fits.
+    /// `start_sender` runs if no task is sending the entries yet.
     pub(super) fn update<R>(
         &self,
         (hash, tag, plan): (u64, Tag, &Plan),
         start_sender: impl FnOnce(),
         change: impl FnOnce(&mut Entry, bool) -> R,
-    ) -> Option<R> {
+    ) -> R {
         let State { entries, refunds, .. } = &mut *unpoisoned(self.state.lock());
-        if entries.len() >= self.capacity && !entries.contains_key(&hash) {
-            return None;
-        }
         let entries = entries.entry(hash).or_insert_with(|| Vec::with_capacity(1));
         let index = entries.iter().position(|entry| entry.plan == *plan).unwrap_or_else(|| {
             let (cost, refunds, has_block) = Default::default();
@@ -88,7 +85,7 @@ impl Unsent {
         let (before, entry) = (entries[index].refunds.len(), &mut entries[index]);
         let result = change(entry, *refunds < self.capacity);
         *refunds += entry.refunds.len() - before;
-        Some(result)
+        result
     }
 
     pub(super) fn is_empty(&self) -> bool {

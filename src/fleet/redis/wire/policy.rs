@@ -136,7 +136,6 @@ mod tests {
         ] {
             let policy = ScriptPolicy::of(text.parse().unwrap()).unwrap().unwrap();
             assert_eq!(policy.shape(), shape);
-            assert_eq!(ScriptPolicy::of_shape(shape).unwrap().period, policy.period);
         }
     }
 }

@@ -27,8 +27,7 @@ impl KeyLimit {
 
     /// The length of the block that a refusal of `operation` starts. Zero for none.
     pub(in crate::fleet::redis::limiter) fn block_when_limited(&self, operation: Operation) -> u64 {
-        let own = self.plan.block_when_limited;
-        if operation.may_start_block() { own.unwrap_or(self.context.block_when_limited) } else { 0 }
+        if operation.may_start_block() { self.plan.block_when_limited } else { 0 }
     }
 
     fn block_key(&self) -> String {

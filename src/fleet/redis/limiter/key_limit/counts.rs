@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::KeyLimit;
 use crate::error::Error;
 use crate::fleet::redis::connection::WhenOverloaded;
-use crate::fleet::redis::limiter::plan::OWN_POLICY_TIER;
+use crate::fleet::redis::limiter::local::OWN_POLICY_TIER;
 use crate::fleet::redis::wire::names::turns_name;
 use crate::fleet::redis::wire::{
     CallOptions, Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy,
@@ -33,7 +33,7 @@ impl KeyLimit {
             self.tier().filter(|_| self.plan.is_per_tier),
             self.script_policy().map(|it| it.shape()),
         );
-        self.context.hasher.hash_one((self.hash, tier, shape))
+        self.context.local.hasher.hash_one((self.hash, tier, shape))
     }
 
     /// Adds this limit to `call`, unless it has no count on the server.
@@ -103,7 +103,9 @@ impl KeyLimit {
 
     /// Takes over what is stored under the name of the tier, which the key is about to leave.
     pub(in crate::fleet::redis::limiter) fn take_over_from_tier(&self) {
-        self.post(READ, |_, _| {});
+        if !self.plan.is_per_tier {
+            self.post(READ, |_, _| {});
+        }
     }
 
     /// Moves what the key has used in `from`, which is another tier, to this one.

@@ -2,9 +2,9 @@
 
 use crate::algorithm::{ConstantGauge, Figures, Outcome, grant};
 use crate::decision::Decision;
-use crate::fleet::redis::limiter::local::Receipt;
 use crate::fleet::redis::limiter::unsent_cost::UnsentCost;
 use crate::fleet::redis::wire::{BlockNotice, Operation, RefundToken, Reply};
+use crate::limiter::Receipt;
 
 pub(crate) struct Decided {
     pub decision: Decision,

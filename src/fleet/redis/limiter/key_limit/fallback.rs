@@ -8,20 +8,20 @@ use super::{Decided, KeyLimit, Missed, RefundRoute};
 use crate::algorithm::{Figures, Outcome, Request};
 use crate::decision::Decision;
 use crate::fleet::redis::limiter::context::WhenAway;
-use crate::fleet::redis::limiter::local::{LocalCount, Receipt};
+use crate::fleet::redis::limiter::local::LocalCount;
 use crate::fleet::redis::limiter::unsent_cost::UnsentCost;
 use crate::fleet::redis::wire::Operation;
+use crate::limiter::Receipt;
 use crate::policy::{Algorithm, Policy};
 
 impl KeyLimit {
-    /// How many times the local share counts a cost.
-    pub(super) fn weight(&self) -> u64 {
-        if self.context.when_away == WhenAway::Admit { 1 } else { self.context.instances() }
+    pub(super) fn local_count(&self) -> Option<LocalCount<'_>> {
+        self.context.local_count(self.hash, &self.plan)
     }
 
-    /// `None` under `WhenAway::Refuse`.
-    pub(super) fn local_count(&self) -> Option<LocalCount<'_>> {
-        self.context.local_count(self.hash, &self.plan, with_room_for(self.policy(), self.weight()))
+    /// Whether a charge to the key could be kept until the server returns.
+    fn has_room(&self) -> bool {
+        self.context.unsent.has_room_for(self.hash) || self.context.local.is_listed(self.hash)
     }
 
     pub(in crate::fleet::redis::limiter) fn fall_back(
@@ -29,7 +29,7 @@ impl KeyLimit {
         operation: Operation,
         missed: Missed,
     ) -> Decided {
-        let (policy, block, weight) = (self.policy(), self.known_block(), self.weight());
+        let (policy, block, weight) = (self.policy(), self.known_block(), self.context.weight());
         let is_barred = block.is_some() && operation.heeds_blocks();
         let charges = !is_barred && !matches!(operation, Operation::Peek(_) | Operation::Trial(_));
         let has_no_bound = match operation {
@@ -46,11 +46,9 @@ impl KeyLimit {
             (Some(count), WhenAway::Admit) => {
                 let operation =
                     if has_no_bound { Operation::Charge(operation.least()) } else { operation };
-                admit(&count, operation, charges)
+                admit(&count, operation, charges && self.has_room())
             }
-            (Some(_), _)
-                if charges && operation.least() > 0 && self.context.would_forget(self.hash) =>
-            {
+            (Some(_), _) if charges && operation.least() > 0 && !self.has_room() => {
                 (Decided::uncharged(bare(Outcome::TableFull)), None)
             }
             (Some(count), _) if !matches!(missed, Missed::Shed) => {
@@ -84,15 +82,6 @@ impl KeyLimit {
     }
 }
 
-/// Where the burst is too small to split, each instance gets 1: a fallback has to decide somehow.
-fn with_room_for(policy: Policy, weight: u64) -> Policy {
-    if policy.burst() >= weight || policy.algorithm().stores_nothing() {
-        return policy;
-    }
-    let count = if policy.algorithm().is_bucket() { policy.count() } else { weight };
-    policy.with_numbers(count, policy.period_ns().into(), weight).unwrap_or(policy)
-}
-
 fn ask_share(
     count: &LocalCount<'_>,
     request: Request,
@@ -115,7 +104,7 @@ fn ask_share(
         Some(Ok(receipt)) => (receipt.decision(), Some(receipt)),
     };
     let charged = receipt.as_ref().map_or(0, |receipt| receipt.cost() / weight);
-    let figures = one_part(decision.figures(), count.policy(), weight);
+    let figures = one_part(decision.figures(), count.policy, weight);
     (Decided { charged, ..Decided::uncharged(Decision::new(decision.outcome(), figures)) }, receipt)
 }
 
@@ -139,9 +128,9 @@ fn admit(
     operation: Operation,
     charges: bool,
 ) -> (Decided, Option<Receipt>) {
-    let mut decided = Decided::uncounted(count.policy().burst(), operation);
+    let mut decided = Decided::uncounted(count.policy.burst(), operation);
     let mut cost = decided.charged;
-    if count.policy().algorithm().is_bucket() && !matches!(operation, Operation::Charge(_)) {
+    if count.policy.algorithm().is_bucket() && !matches!(operation, Operation::Charge(_)) {
         // A flood that went into debt would lock the key out for longer than the outage.
         cost = cost.min(count.peek(Request::check(0)).remaining());
     }

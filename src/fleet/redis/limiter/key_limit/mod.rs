@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::context::LimiterContext;
-use super::plan::{OWN_POLICY_TIER, Plan};
+use super::plan::Plan;
 use crate::algorithm::Request;
 use crate::decision::Decision;
 use crate::error::Error;
@@ -37,17 +37,14 @@ pub(super) struct KeyLimit {
 }
 
 impl KeyLimit {
+    /// `plan` is given the key's hash.
     pub(super) fn new<K: StableKey + Hash + ?Sized>(
         context: &Arc<LimiterContext>,
-        plan: Plan,
         key: &K,
+        plan: impl FnOnce(u64) -> Plan,
     ) -> Self {
-        Self {
-            context: context.clone(),
-            plan,
-            hash: context.hasher.hash_one(key),
-            tag: Tag::of(key),
-        }
+        let hash = context.local.hasher.hash_one(key);
+        Self { context: context.clone(), plan: plan(hash), hash, tag: Tag::of(key) }
     }
 
     pub(super) fn policy(&self) -> Policy {
@@ -130,13 +127,7 @@ impl KeyLimit {
 
     pub(super) async fn reset(&self) -> Result<(), Error> {
         let (result, context) = (self.delete_counts().await, &self.context);
-        if let Some(local) = &context.local {
-            let shapes = context.known_shapes.load();
-            let tiers = shapes.values().flatten().map(|tier| &**tier).chain([OWN_POLICY_TIER]);
-            for tier in tiers.filter(|_| self.plan.is_per_tier).map(Some).chain([None]) {
-                local.reset(context.hash_in_tier(self.hash, tier));
-            }
-        }
+        context.local.reset(self.hash);
         if let Some(leases) = &context.leases {
             leases.lease(self.hash, leases.salt(&self.plan)).forget();
         }

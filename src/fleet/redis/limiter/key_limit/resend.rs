@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use super::KeyLimit;
 use crate::fleet::redis::connection::{Answer, FlushToken, Undecided};
 use crate::fleet::redis::limiter::context::LimiterContext;
+use crate::fleet::redis::limiter::plan::Plan;
 use crate::fleet::redis::limiter::unsent::Entry;
 use crate::fleet::redis::limiter::unsent_cost::UnsentCost;
 use crate::fleet::redis::wire::{Reply, ScriptAction};
@@ -61,7 +62,7 @@ impl Missed {
 }
 
 impl KeyLimit {
-    fn update_unsent<R>(&self, change: impl FnOnce(&mut Entry, bool) -> R) -> Option<R> {
+    fn update_unsent<R>(&self, change: impl FnOnce(&mut Entry, bool) -> R) -> R {
         let Self { context, plan, hash, tag } = self;
         let start_sender = || {
             let sending = send_when_back(Arc::downgrade(context), context.store.flush_token());
@@ -96,7 +97,7 @@ impl KeyLimit {
                     entry.cost.absorb(cost);
                 }
                 entry.weight = entry.weight.min(weight);
-                entry.cost.clone()
+                Some(entry.cost.clone())
             }),
             Missed::Unreadable => None,
             Missed::InDoubt { replies, place } => {
@@ -140,20 +141,30 @@ impl KeyLimit {
         }
     }
 
+    /// The same count, under what a change of the settings has made of its policy. A late charge
+    /// must not bring an old rate back to a bucket that has recovered.
+    fn under_current_policy(&self) -> Self {
+        let policy = self.context.local.count(self.hash, &self.plan).policy;
+        Self { plan: Plan { policy, ..self.plan.clone() }, ..self.clone() }
+    }
+
     /// Charges a receipt's extra cost, ahead of this store's later calls.
     pub(in crate::fleet::redis::limiter) fn charge_extra(&self, cost: u64) {
         if cost == 0 {
             return;
         }
-        self.post(ScriptAction::Settle { cost, wants_token: false }, move |key_limit, answer| {
-            if let Err(undecided) = answer {
-                let weight = key_limit.weight();
-                if let Some(count) = key_limit.local_count() {
-                    count.charge(cost.saturating_mul(weight));
+        self.under_current_policy().post(
+            ScriptAction::Settle { cost, wants_token: false },
+            move |key_limit, answer| {
+                if let Err(undecided) = answer {
+                    let weight = key_limit.context.weight();
+                    if let Some(count) = key_limit.local_count() {
+                        count.charge(cost.saturating_mul(weight));
+                    }
+                    key_limit.keep_cost(UnsentCost::new(cost), weight, undecided.into());
                 }
-                key_limit.keep_cost(UnsentCost::new(cost), weight, undecided.into());
-            }
-        });
+            },
+        );
     }
 
     /// Queues a refund ahead of this store's later calls, or keeps it until the server returns.
@@ -184,11 +195,9 @@ impl KeyLimit {
             // Read first, since an answer changes the local share.
             let dues: Vec<_> = entries.iter().map(|it| still_due(context, self.hash, it)).collect();
             for (entry, due) in entries.into_iter().zip(dues) {
-                Self { plan: entry.plan.clone(), ..self.clone() }.send_entry(
-                    entry,
-                    due,
-                    &mut answers,
-                );
+                Self { plan: entry.plan.clone(), ..self.clone() }
+                    .under_current_policy()
+                    .send_entry(entry, due, &mut answers);
             }
         });
         answers
@@ -232,7 +241,7 @@ impl KeyLimit {
 
 /// What the local share no longer counts has refilled, or was of a window that is over.
 fn still_due(context: &LimiterContext, hash: u64, entry: &Entry) -> u64 {
-    let count = context.local_count(hash, &entry.plan, entry.plan.policy);
+    let count = context.local_count(hash, &entry.plan);
     entry.cost.get().min(count.map_or(u64::MAX, |count| count.used().div_ceil(entry.weight)))
 }
 
