@@ -36,7 +36,7 @@ const ADMITS_ALL: [&str; 4] = [
 const INSTANCES: u32 = 4;
 const BUSY_RATE: u64 = 100_000;
 const BUSY_BURST: u64 = 20_000;
-const BLOCK: u64 = 1_000;
+const LEASE: u64 = 1_000;
 
 /// Runs `tasks` loops for one turn, and returns their calls per second. `step` makes one or more
 /// calls, from a number that differs each time, and says how many.
@@ -196,7 +196,7 @@ async fn compare_leased(server: &Server) {
         let builder =
             |name| RedisLimiter::<u64>::builder(&store, name, policy).instances(INSTANCES);
         central.push(builder("central").build().unwrap());
-        leased.push(builder("leased").leased(BLOCK).build().unwrap());
+        leased.push(builder("leased").leased(LEASE).build().unwrap());
     }
     let mut rounds = Vec::new();
     for key in 0..2 * ROUNDS as u64 + 1 {
@@ -206,7 +206,7 @@ async fn compare_leased(server: &Server) {
     }
     let figures = medians(&rounds);
     println!("One busy key, {INSTANCES} instances, `{policy}`");
-    for (name, pair) in ["central", &format!("leased, block {BLOCK}")].iter().zip(figures.chunks(2))
+    for (name, pair) in ["central", &format!("leases of {LEASE}")].iter().zip(figures.chunks(2))
     {
         let (ratio, percent) = (pair[0] / figures[0], 100.0 * pair[1]);
         println!(

@@ -24,9 +24,7 @@ const POLICY: &str = "6/min";
 
 async fn app(url: &str) -> Result<Router, dripgate::Error> {
     let store = RedisStore::connect(url).await?;
-    let limiter = RedisLimiter::<AddressKey>::builder(&store, "api", POLICY.parse()?)
-        .instances(INSTANCES)
-        .build()?;
+    let limiter = RedisLimiter::<AddressKey>::new(&store, "api", POLICY.parse()?)?;
     Ok(Router::new().route("/", get(hello)).layer(RateLimitLayer::new(limiter).with_admission()))
 }
 

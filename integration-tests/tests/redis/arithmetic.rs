@@ -87,6 +87,59 @@ async fn reservations_refunds_and_cancellations_equal_the_engines() {
 }
 
 #[tokio::test]
+async fn calls_under_changing_policies_equal_the_engines() {
+    let server = Server::start();
+    // Each rate is a whole number of microseconds for a token, and each step a multiple of them all,
+    // so that no conversion rounds.
+    let plans = [
+        "8/s burst 20",
+        "gcra 2/s burst 5",
+        "40/s burst 60",
+        "leaky-bucket 4/s queue 9",
+        "fixed-window 20/3s",
+        "fixed-window 7/3s",
+        "sliding-counter 20/3s",
+        "sliding-counter 50/3s",
+        "sliding-log 20/3s",
+        "sliding-log 6/3s",
+        "unlimited",
+        "blocked",
+    ]
+    .map(policy);
+    for seed in 0..12 {
+        let (mut random, clock) = (fastrand::Rng::with_seed(seed), clock_at(1_800_000_000));
+        let shared = limiter(&store_on(&server, &clock).await, &seed.to_string(), "1/s");
+        let local = Limiter::<str>::builder(policy("1/s")).clock(clock.clone()).build().unwrap();
+        for step in 0..400 {
+            clock.advance(SECOND / 2 * (random.u32(..5) / 4));
+            let plan = plans[random.usize(..if seed % 2 == 0 { 4 } else { plans.len() })];
+            let (shared, local, cost) = (shared.under(plan), local.under(plan), random.u64(..9));
+            let context = format!("seed {seed}, step {step}, `{plan}`");
+            match random.u8(..40) {
+                0 => _ = (shared.reset("key").await.unwrap(), local.reset("key")),
+                1..4 => _ = (shared.credit("key", cost).await.unwrap(), local.credit("key", cost)),
+                4..8 => assert_same(
+                    shared.charge("key", cost).await,
+                    local.charge("key", cost),
+                    &context,
+                ),
+                8..12 => assert_eq!(
+                    shared.take_up_to("key", cost).await,
+                    local.take_up_to("key", cost),
+                    "{context}"
+                ),
+                _ => assert_same(
+                    shared.check_n("key", cost).await,
+                    local.check_n("key", cost),
+                    &context,
+                ),
+            }
+            assert_same(shared.peek_n("key", cost).await, local.peek_n("key", cost), &context);
+        }
+    }
+}
+
+#[tokio::test]
 async fn products_beyond_a_double_stay_exact() {
     let (server, clock) = (Server::start(), clock_at(1_800_000_000));
     // The count is prime, so nothing cancels: a day times the count is about 2^66.

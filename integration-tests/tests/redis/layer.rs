@@ -59,7 +59,7 @@ async fn tiers_apply_and_no_key_shares_an_addresss_budget() {
     assert_eq!(get(&listed, "/", Some("invented")).await.0, 200);
     assert_eq!(get(&listed, "/", Some("another")).await.0, 429);
     // Part of the stored format: the second half of the address's SHA-256.
-    let stand_in = "dripgate:v1:{cd4fcffce57ab23518e3561ff0fe76b9}:api:free:b";
+    let stand_in = "dripgate:v1:{cd4fcffce57ab23518e3561ff0fe76b9}:api:b";
     assert!(server.keys().iter().any(|key| key == stand_in));
     assert!(limiter.check(CLIENT).await.is_allowed());
 

@@ -157,8 +157,20 @@ async fn a_block_is_at_most_a_share_of_each_tiers_burst_and_a_queue_is_not_lease
     let limiter = builder.leased(100).instances(4).build().unwrap();
     assert_eq!(limiter.check("key").await.remaining(), 1);
     assert_eq!(limiter.in_tier("paid").check("key").await.remaining(), 99);
-    assert!(limiter.in_tier("paced").check("key").await.is_allowed());
-    assert!(!limiter.in_tier("paced").check("key").await.is_allowed());
+    assert!(limiter.in_tier("paced").check("other").await.is_allowed());
+    assert!(!limiter.in_tier("paced").check("other").await.is_allowed());
+}
+
+#[tokio::test]
+async fn tokens_that_a_full_table_cannot_keep_go_back_to_the_server() {
+    let (_server, store, _) = start().await;
+    let builder = RedisLimiter::<u64>::builder(&store, "api", policy("10/month"));
+    let limiter = builder.leased(5).max_keys(1).build().unwrap();
+    for round in 0..11 {
+        for key in 0..600 {
+            assert_eq!(limiter.check(&key).await.is_allowed(), round < 10, "{key} in {round}");
+        }
+    }
 }
 
 #[tokio::test]

@@ -237,6 +237,34 @@ async fn only_replace_tiers_changes_a_tiers_shape() {
 }
 
 #[tokio::test]
+async fn assigning_one_key_allocates_no_more_when_many_are_listed() {
+    let (_server, _, store) = start().await;
+    let [few, many] = [10, 100_000].map(|listed| {
+        let mut tiers = tiers(policy("1/s"), policy("9/s"));
+        (0..listed).for_each(|key| _ = tiers.assign(key.to_string(), "pro"));
+        let limiter = RedisTieredLimiter::<str>::new(&store, "api", tiers).unwrap();
+        let assign = || limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
+        let allocations = allocation_counter::measure(assign).count_total;
+        assert_eq!(limiter.policy(KEY), policy("9/s"));
+        allocations
+    });
+    assert!(many <= few + 10, "{few} and {many}");
+}
+
+#[tokio::test]
+async fn a_reservation_under_a_slower_rate_waits_no_longer_for_the_old_debt() {
+    let (_server, _, store) = start().await;
+    let api = limiter(&store, "api", "1M/day");
+    assert!(api.check_n(KEY, 1_000_000).await.is_allowed());
+    let slow = api.under(policy("100/day"));
+    assert!(slow.charge(KEY, 1).await.reset_after() < 2 * DAY);
+    assert!(slow.wait(KEY, 1).within(MINUTE).await.unwrap_err().retry_after().unwrap() < DAY);
+    let [first, second] =
+        [slow.reserve(KEY, 1).await, slow.reserve(KEY, 1).await].map(|it| it.unwrap().delay());
+    assert!(first < DAY + DAY / 100 && second - first == DAY / 100, "{first:?} {second:?}");
+}
+
+#[tokio::test]
 async fn a_move_during_an_outage_gains_nothing() {
     let (server, _, store) = start().await;
     let fleet = Fleet::new(&store, policy("100/month"), policy("150/month"), true);

@@ -155,7 +155,8 @@ async fn a_waiter_follows_its_key_to_another_tier_and_starts_no_block() {
     };
     let (receipt, ()) = tokio::join!(limiter.wait("key", 1), upgrade);
     assert_eq!(receipt.unwrap().decision().limit(), 100);
-    assert_eq!(limiter.in_tier("free").peek("key").await.used(), 1);
+    // The turn in the old tier was given back, and the first call still counts.
+    assert_eq!(limiter.peek("key").await.used(), 2);
 }
 
 #[tokio::test]

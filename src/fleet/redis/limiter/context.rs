@@ -63,7 +63,8 @@ pub(super) struct LimiterContext {
     /// Each shape that the limiter's settings have named, with the tiers that had it. A count of
     /// any other shape is listed on the server, so that `reset` finds it.
     pub known_shapes: ArcSwap<BTreeMap<String, BTreeSet<Arc<str>>>>,
-    /// The latest changes of the limiter's own rate, in order. The script applies them to each key that it meets.
+    /// The latest changes of the limiter's own rate, in order. The script applies them to each key
+    /// that it meets.
     pub rate_changes: ArcSwapOption<Vec<RateChange>>,
 }
 

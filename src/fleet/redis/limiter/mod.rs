@@ -1,5 +1,5 @@
 //! The public limiters. Each turns a key into a `KeyLimit`, which asks its lease, the server or its
-//! fallback.
+//! fallback. Only `local` uses the in-process engine.
 
 mod builder;
 mod context;

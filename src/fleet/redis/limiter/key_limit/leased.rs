@@ -129,7 +129,7 @@ impl KeyLimit {
         }
         let decision =
             Decision::new(Outcome::Allowed, lease.figures(policy.burst(), stocked.unwrap_or(0)));
-        // What was fetched for this call alone is refunded to the server: it would overfill the stock.
+        // What was fetched for this call alone is refunded to the server, not to the stock.
         let fetched =
             token.filter(|_| least == most || stocked.is_none()).map(|token| (token, least));
         Ok(Decided { decision, charged: cost, refund_route: RefundRoute::Stock { until, fetched } })

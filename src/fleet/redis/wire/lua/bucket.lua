@@ -40,16 +40,16 @@ local bucket_gauge = has_buckets == 1 and function()
 
   -- `set_policy` cannot reach every key, so a key that has had no call since is converted now.
   local function apply_changes(changes)
-    local has_changed = false
+    local stored_at, stored_rate, stored_period = at, rate, period
     for index = 1, #changes - 1, 5 do
       local from_rate, from_period, to_rate, to_period, time = unpack(changes, index, index + 4)
       time = now - max(client_time - time, 0)
       if rate == from_rate and period == from_period and at <= time then
         refill(time)
         set_rate(to_rate, to_period)
-        has_changed = true
       end
     end
+    local has_changed = at ~= stored_at or rate ~= stored_rate or period ~= stored_period
     refill(now)
     if has_changed then save() end
   end

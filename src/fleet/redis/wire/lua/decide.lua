@@ -93,7 +93,7 @@ local function run(slot, number, may_charge)
   if action < REFUND then
     local lead = turns and turns.lead(least) or 0
     -- A bucket takes a faster rate from any call, and a slower one only with a charge.
-    local convert = kind <= PACED and least > 0 and action ~= PEEK and gauges[kind].convert
+    local convert = kind <= PACED and action ~= PEEK and gauges[kind].convert
     local is_slower = convert and convert(false)
     outcome, cost, span = grant(action, kind, capacity, least, most, lead)
     if is_slower and cost > 0 and may_charge then
