@@ -206,8 +206,7 @@ async fn compare_leased(server: &Server) {
     }
     let figures = medians(&rounds);
     println!("One busy key, {INSTANCES} instances, `{policy}`");
-    for (name, pair) in ["central", &format!("leases of {LEASE}")].iter().zip(figures.chunks(2))
-    {
+    for (name, pair) in ["central", &format!("leases of {LEASE}")].iter().zip(figures.chunks(2)) {
         let (ratio, percent) = (pair[0] / figures[0], 100.0 * pair[1]);
         println!(
             "  {name:<46}{:>12.0}/s{ratio:>8.1}x  admitted {percent:.1}% of the limit",

@@ -54,7 +54,8 @@ async fn reservations_refunds_and_cancellations_equal_the_engines() {
             let longest = policy(text).period().as_micros() as u64 >> random.u32(..12);
             let span = Duration::from_micros(random.u64(..=longest) * random.u64(..2));
             clock.advance(span);
-            // The server keeps no record of each receipt, so only a bucket's prompt refund is as exact.
+            // The server keeps no record of each receipt, so only a bucket's prompt refund is as
+            // exact.
             if text.contains(" burst ") || text.contains(" queue ") {
                 open.drain(..open.len().saturating_sub(span.is_zero().into()));
             }
@@ -89,8 +90,8 @@ async fn reservations_refunds_and_cancellations_equal_the_engines() {
 #[tokio::test]
 async fn calls_under_changing_policies_equal_the_engines() {
     let server = Server::start();
-    // Each rate is a whole number of microseconds for a token, and each step a multiple of them all,
-    // so that no conversion rounds.
+    // Each rate is a whole number of microseconds for a token, and each step a multiple of them
+    // all, so that no conversion rounds.
     let plans = [
         "8/s burst 20",
         "gcra 2/s burst 5",

@@ -14,7 +14,8 @@ pub const ALICE: &str = "dripgate:v1:{2bd806c97f0e00af1a1fc3328fa763a9}";
 pub const NOW: u64 = 1_800_000_030_000_500;
 pub const MINUTE_OPENED: u64 = 1_800_000_000_000_000;
 
-/// A policy, the end of its key's name, and the fields after the generation once 3 have been charged.
+/// A policy, the end of its key's name, and the fields after the generation once 3 have been
+/// charged.
 pub const PINNED: [(&str, &str, &[u64]); 5] = [
     ("10/min", "b", &[NOW, 1_024, 6_144_000_000, 3, 0, 3, 0, 0]),
     ("fixed-window 10/min", "w60000000", &[MINUTE_OPENED, 3]),

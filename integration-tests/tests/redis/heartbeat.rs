@@ -130,3 +130,16 @@ async fn thousands_of_blocks_are_each_read_once_and_leave_the_list_when_they_end
         );
     }
 }
+
+#[tokio::test]
+async fn a_cluster_tells_the_number_and_the_blocks_too() {
+    let mut nodes = crate::cluster::start(Vec::new).await;
+    let builder = RedisStore::cluster(nodes.each_ref().map(Server::url)).timeout(crate::PATIENT);
+    let store = builder.connect().await.unwrap();
+    instance(&store).block_for("key", HOUR).await.unwrap();
+    let fleet = [(); 2].map(|()| instance(&store));
+    agree_on(2, &fleet).await;
+    nodes.iter_mut().for_each(Server::kill);
+    let refusal = fleet[1].check("key").await;
+    assert_eq!((refusal.outcome(), refusal.is_degraded()), (Outcome::Blocked, true));
+}

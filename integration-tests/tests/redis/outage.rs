@@ -323,3 +323,49 @@ async fn a_flood_of_keys_is_refused_once_there_is_no_room_and_none_is_forgotten(
     store.flush().await;
     assert_eq!(server.keys().len(), all);
 }
+
+#[tokio::test]
+async fn a_flood_in_one_tier_leaves_room_for_listed_keys_and_other_tiers() {
+    let (server, _, store) = start().await;
+    let mut tiers = Tiers::new("free", dripgate::Tier::new(policy("10/d")).max_keys(8));
+    tiers.set_tier_policy("paid", policy("99/d")).assign("listed", "free");
+    let limiter = RedisTieredLimiter::<str>::new(&store, "api", tiers).unwrap();
+    shut(&server);
+    let mut refused = 0;
+    for key in 0..2_000 {
+        refused += u64::from(limiter.check(&key.to_string()).await.outcome() == Outcome::TableFull);
+    }
+    assert!(refused > 1_000);
+    assert!(limiter.check("listed").await.is_allowed());
+    assert!(limiter.in_tier("paid").check("new").await.is_allowed());
+}
+
+#[tokio::test]
+async fn policies_that_come_with_the_calls_are_shared_out_and_charged_to_their_own_counts() {
+    let (server, _, store) = start().await;
+    let limiter = limiter(&store, "api", "1/s");
+    limiter.set_instances(4).unwrap();
+    let [small, large, daily] =
+        ["1000/month", "5000/month", "sliding-log 40/d"].map(|it| limiter.under(policy(it)));
+    assert!(small.check_n("key", 600).await.is_allowed());
+    shut(&server);
+    for (plan, due) in [(small, 100), (large, 1_000), (small, 0), (daily, 10)] {
+        assert_eq!(plan.take_up_to("key", u64::MAX).await, due);
+    }
+    reopen(&server, &store).await;
+    assert_eq!([large.peek("key").await.used(), daily.peek("key").await.used()], [1_700, 10]);
+}
+
+#[tokio::test]
+async fn a_burst_too_small_to_split_still_refills_at_a_share_of_the_rate() {
+    let (server, clock, store) = start().await;
+    let limiter = limiter(&store, "api", "10/s burst 1");
+    limiter.set_instances(5).unwrap();
+    shut(&server);
+    let mut total = 0;
+    for _ in 0..100 {
+        total += admitted(&limiter, "key", 3).await;
+        clock.advance(Duration::from_millis(100));
+    }
+    assert_eq!(total, 20);
+}

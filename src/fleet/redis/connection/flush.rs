@@ -9,8 +9,8 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::sync::unpoisoned;
 
-/// Work can leave more behind: a call in doubt, then its unsent charge, then a refund. A fixed number
-/// of rounds covers that, and still ends while others go on settling.
+/// Work can leave more behind: a call in doubt, then its unsent charge, then a refund. A fixed
+/// number of rounds covers that, and still ends while others go on settling.
 const ROUNDS: usize = 4;
 
 #[derive(Clone, Copy, Default)]

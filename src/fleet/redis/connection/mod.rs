@@ -1,5 +1,5 @@
-//! Getting a call to its server. The store's `Topology` picks a `Node`, which sends calls in batches
-//! over the `Session` that its `Link` keeps up.
+//! Getting a call to its server. The store's `Topology` picks a `Node`, which sends calls in
+//! batches over the `Session` that its `Link` keeps up.
 
 mod address;
 mod answer;

@@ -15,7 +15,8 @@ const STEPS: u32 = 4;
 const LONGEST_LAP: Duration = Duration::from_secs(1);
 
 /// Lets the tasks in the runtime's shared queue run. The connection's may be at the back of it,
-/// while a timer wakes its task ahead of them all. Only a spawn from another thread joins that queue.
+/// while a timer wakes its task ahead of them all. Only a spawn from another thread joins that
+/// queue.
 async fn executor_lap() {
     if let Ok(last_in_line) = tokio::task::spawn_blocking(|| tokio::spawn(async {})).await {
         let _ = last_in_line.await;

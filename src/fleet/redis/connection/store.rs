@@ -52,8 +52,9 @@ impl RedisStore {
     /// Waits until the server has the receipts settled so far and what was admitted while it was
     /// away. Call it before the process exits.
     ///
-    /// It waits for as long as the server takes that work. It gives up on a server that has been away
-    /// for the timeout and a second more, which leaves time to notice one that has just returned.
+    /// It waits for as long as the server takes that work. It gives up on a server that has been
+    /// away for the timeout and a second more, which leaves time to notice one that has just
+    /// returned.
     pub async fn flush(&self) {
         let StoreContext { timeout, unawaited, .. } = self.context();
         unawaited.flush(*timeout + 2 * LONGEST_PAUSE).await;

@@ -90,8 +90,8 @@ impl<L, P> RedisBuilder<L, P> {
         Self { block_when_limited: length, ..self }
     }
 
-    /// Fixes how many keys this process keeps leases, blocks and a local share for. By default those
-    /// tables grow as needed. A tier sizes its own share.
+    /// Fixes how many keys this process keeps leases, blocks and a local share for. By default
+    /// those tables grow as needed. A tier sizes its own share.
     pub fn max_keys(self, max_keys: usize) -> Self {
         Self { max_keys: Some(max_keys), ..self }
     }

@@ -110,7 +110,8 @@ impl LimiterContext {
         self.learned_instances.store(count.clamp(1, u32::MAX.into()) as u32, Ordering::Relaxed);
     }
 
-    /// Notes the shapes of policies that are about to be in force, each with its tier if it has one.
+    /// Notes the shapes of policies that are about to be in force, each with its tier if it has
+    /// one.
     pub(super) fn add_shapes<'a>(&self, policies: impl Iterator<Item = (Option<&'a str>, Policy)>) {
         let mut known = BTreeMap::clone(&self.known_shapes.load());
         for (tier, policy) in policies {

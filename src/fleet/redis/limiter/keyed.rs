@@ -148,14 +148,14 @@ impl<K: ?Sized> RedisLimiter<K> {
     /// A key has one count for each shape of policy, so two buckets on one key share a debt. For
     /// separate budgets, use two limiters or two keys.
     ///
-    /// If the server's scripts cannot keep `policy` exactly, the [fallback](super::WhenAway) decides,
-    /// and [`RedisStore::last_error`] says why.
+    /// If the server's scripts cannot keep `policy` exactly, the [fallback](super::WhenAway)
+    /// decides, and [`RedisStore::last_error`] says why.
     pub fn under(&self, policy: Policy) -> Under<'_, Self> {
         Under { limiter: self, limit: policy }
     }
 
-    /// The number of instances that share the limit: the one that was [given](RedisBuilder::instances),
-    /// or else the one last learned from the server.
+    /// The number of instances that share the limit: the one that was
+    /// [given](RedisBuilder::instances), or else the one last learned from the server.
     pub fn instances(&self) -> u32 {
         self.state.context.instances() as u32
     }

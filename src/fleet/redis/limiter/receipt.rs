@@ -80,8 +80,8 @@ impl RemoteCharge {
 /// ```
 ///
 /// Settling returns at once and works from any thread. The correction is queued ahead of this
-/// store's later calls, and [`RedisStore::flush`](crate::fleet::RedisStore::flush) waits for it. While
-/// the server is away, the correction is kept for it.
+/// store's later calls, and [`RedisStore::flush`](crate::fleet::RedisStore::flush) waits for it.
+/// While the server is away, the correction is kept for it.
 pub struct RedisReceipt {
     decision: Decision,
     cost: u64,
@@ -153,7 +153,8 @@ impl RedisReceipt {
         self.charges.into_iter().for_each(|charge| charge.refund(u64::MAX, false));
     }
 
-    /// Gives up a reserved turn. Those behind it keep theirs, and a later reservation takes the gap.
+    /// Gives up a reserved turn. Those behind it keep theirs, and a later reservation takes the
+    /// gap.
     pub fn cancel(self) {
         // Where the call had no turn to wait for, nothing can be queued behind it.
         let (has_turn, is_alone) = (!self.delay().is_zero(), self.charges.len() == 1);

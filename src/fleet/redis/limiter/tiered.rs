@@ -138,7 +138,8 @@ where
     }
 
     /// [`set_tiers`](Self::set_tiers), but a tier may change its shape, and its keys then have
-    /// another count. `keep_usage` may change too, and each key takes its count along at its next call.
+    /// another count. `keep_usage` may change too, and each key takes its count along at its next
+    /// call.
     pub fn replace_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
         self.prepare(IfIncompatible::Reset, |_| tiers).map(|commit| commit())
     }

@@ -20,7 +20,8 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Unfinished<F> {
     }
 }
 
-/// Awaits `work`. If the caller leaves first, it goes on in a task, and its result goes to `abandon`.
+/// Awaits `work`. If the caller leaves first, it goes on in a task, and its result goes to
+/// `abandon`.
 pub(super) async fn to_the_end<F: Future<Output: Send> + Send + 'static>(
     runtime: Handle,
     work: F,

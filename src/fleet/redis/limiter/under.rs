@@ -18,7 +18,8 @@ macro_rules! calls_under {
         impl<'a, K: $($bound)* StableKey + Hash + ?Sized> Under<'a, $limiter<K>> {
             operations!();
 
-            /// This key's limit, to check together with others in [`check_all`](crate::fleet::check_all).
+            /// This key's limit, to check together with others in
+            /// [`check_all`](crate::fleet::check_all).
             pub fn limit(&self, key: &K) -> RedisLimit<'a> {
                 RedisLimit::new(&self.limiter.context().name, self.key_limit(key))
             }

@@ -72,7 +72,8 @@ impl KeyLimit {
             .send(call, when_overloaded, move |reply| context.blocks.set_flag(reply.block.left()))
     }
 
-    /// Tells the other instances that the key is blocked for `length`, or no longer if that is zero.
+    /// Tells the other instances that the key is blocked for `length`, or no longer if that is
+    /// zero.
     pub(super) fn list_block(&self, length: u64) -> impl Future<Output = Option<Reply>> + use<> {
         let [block, source] =
             ["block-ends", "block-changes"].map(|end| Some(self.context.limiter_key(end)));

@@ -48,7 +48,8 @@ local function read_record()
   local changes
   size, repeats, first_slot, stride, block_offset, turns_offset, shapes_offset, source_offset,
     flag_slot, action, kind, wants_token, held, keeps_source, changes, least, most, capacity,
-    period, rate, block_span, payload_offset = unpack_from('<BBHBhhhhHBBBBBBdddddd', records, offset)
+    period, rate, block_span, payload_offset =
+    unpack_from('<BBHBhhhhHBBBBBBdddddd', records, offset)
   local has_payload = action == REFUND or action == CANCEL or action == LIST_BLOCK
   offset = has_payload and payload_offset + 56 or payload_offset
   if action >= BLOCK then return end
