@@ -78,8 +78,8 @@ async fn usage_follows_a_bonus_a_reload_a_block_and_a_change_of_plan() {
         for between in [Policy::blocked(), Policy::unlimited()] {
             fleet.edit(|tiers| tiers.assign_policy(KEY, between));
             _ = fleet.0[1].charge(KEY, 5).await;
-            reload();
             fleet.0[1].credit(KEY, 5).await.unwrap();
+            reload();
         }
         assert_eq!(fleet.used().await, 910, "{kind}");
         fleet.edit(|tiers| tiers.unassign(KEY));
@@ -127,6 +127,30 @@ async fn a_credit_reaches_what_was_used_in_a_tier_that_the_caller_named() {
     assert!(fleet.0[0].in_tier("pro").check_n(KEY, 90_000).await.is_allowed());
     fleet.0[1].credit(KEY, 1_000).await.unwrap();
     assert_eq!(fleet.used().await, 89_000);
+}
+
+#[tokio::test]
+async fn a_blocked_key_stays_blocked_under_any_policy_and_a_credit_finds_its_count() {
+    let (_server, _, store) = start().await;
+    let fleet = Fleet::new(&store, policy("1/s"), policy("9/s"), true);
+    let plan = fleet.0[0].under(policy("100/month"));
+    assert!(plan.check_n(KEY, 60).await.is_allowed());
+    fleet.edit(|tiers| tiers.assign_policy(KEY, Policy::blocked()));
+    assert_eq!(plan.check(KEY).await.outcome(), dripgate::Outcome::Blocked);
+    fleet.0[1].credit(KEY, 15).await.unwrap();
+    fleet.edit(|tiers| tiers.assign(KEY, "pro"));
+    assert_eq!(plan.peek(KEY).await.used(), 45);
+}
+
+#[tokio::test]
+async fn an_upgrade_refills_at_the_new_rate_from_the_assignment_on() {
+    let (_server, clock, store) = start().await;
+    let fleet = Fleet::new(&store, policy("1000/day"), policy("100/s"), true);
+    fleet.spend(1_000).await;
+    fleet.edit(|tiers| tiers.assign(KEY, "pro"));
+    store.flush().await;
+    clock.advance(Duration::from_secs(7));
+    assert_eq!(fleet.used().await, 300);
 }
 
 #[tokio::test]

@@ -70,8 +70,13 @@ impl Local {
         }
     }
 
-    /// The plan of a policy that comes with the call.
-    pub(super) fn given(&self, policy: Policy) -> Plan {
+    /// The plan of a policy that comes with the call, unless the key has a policy of its own.
+    pub(super) fn plan_under(&self, hash: u64, policy: Policy) -> Plan {
+        let own = self.is_listed(hash).then(|| self.plan(hash, None)).filter(|plan| plan.is_given);
+        own.unwrap_or_else(|| self.given(policy))
+    }
+
+    fn given(&self, policy: Policy) -> Plan {
         let default_tier = || self.engine.plan(Key::new(0, self.choice(None, None)));
         Plan {
             policy,

@@ -1,8 +1,12 @@
 //! The calls that every Redis limiter has, under the in-process limiters' names.
 
-/// Defines the per-key calls. The type supplies `key_limit(key)` and `leased(key, cost)`.
+/// Defines the per-key calls. The type supplies `key_limit(key)` and `leased(key, cost)`, and
+/// may name another method of `KeyLimit` for credits.
 macro_rules! operations {
     () => {
+        operations!(credit);
+    };
+    ($credit:ident) => {
         /// Decides a call of cost 1, and charges it if it is admitted.
         #[inline]
         pub async fn check(&self, key: &K) -> $crate::Decision {
@@ -71,7 +75,7 @@ macro_rules! operations {
         /// [`Limiter::credit`](crate::Limiter::credit) does. Fails if the server is away; after a
         /// timeout it may still have been given. Other instances keep their remembered refusals.
         pub async fn credit(&self, key: &K, cost: u64) -> Result<(), $crate::Error> {
-            self.key_limit(key).credit(cost).await
+            self.key_limit(key).$credit(cost).await
         }
 
         /// Forgets all of the key's counts, on the server and in this instance. Fails if the server

@@ -98,7 +98,7 @@ where
         RedisBuilder::new(store, name.into(), tiers)
     }
 
-    operations!();
+    operations!(credit_any);
 
     /// This key's limit, to check together with others in [`check_all`](crate::fleet::check_all).
     pub fn limit(&self, key: &K) -> RedisLimit<'_> {
@@ -111,6 +111,7 @@ where
     }
 
     /// The same calls under `policy`, as in [`RedisLimiter::under`](super::RedisLimiter::under).
+    /// A key that has a policy of its own keeps that, so a blocked key stays blocked.
     pub fn under(&self, policy: Policy) -> Under<'_, Self> {
         Under { limiter: self, limit: policy }
     }
@@ -165,10 +166,10 @@ where
         Ok(Box::new(move || {
             self.context
                 .add_shapes(update.tiers().iter().map(|(name, tier)| (Some(name), tier.policy())));
-            for (key, _) in update.moved_keys() {
-                self.key_limit(key.borrow()).take_over_from_tier();
-            }
+            let moved: Vec<_> =
+                update.moved_keys().map(|(key, _)| self.key_limit(key.borrow())).collect();
             update.commit();
+            moved.into_iter().for_each(KeyLimit::follow_assignment);
         }))
     }
 

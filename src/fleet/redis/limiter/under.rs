@@ -26,13 +26,14 @@ macro_rules! calls_under {
 
             fn key_limit(&self, key: &K) -> KeyLimit {
                 let context = self.limiter.context();
-                KeyLimit::new(context, key, |_| context.local.given(self.limit))
+                KeyLimit::new(context, key, |hash| context.local.plan_under(hash, self.limit))
             }
 
             fn leased(&self, key: &K, cost: u64) -> Option<Decision> {
                 let context = self.limiter.context();
-                let salt = context.leases.as_ref()?.salt(&context.local.given(self.limit));
-                context.spend_lease(key, salt, self.limit.burst(), cost)
+                let leases = context.leases.as_ref()?;
+                let plan = context.local.plan_under(context.local.hasher.hash_one(key), self.limit);
+                context.spend_lease(key, leases.salt(&plan), plan.policy.burst(), cost)
             }
         }
     };

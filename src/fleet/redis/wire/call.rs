@@ -11,6 +11,9 @@ const FULL: u64 = 2 * LARGEST;
 /// The script's `HORIZON`, in microseconds: the longest block.
 const HORIZON: u64 = 4 * LARGEST;
 
+/// From this code on, an action reads no count and needs no policy.
+const UNCOUNTED: u8 = 11;
+
 /// What the script needs to refund a charge. Only the script reads it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct RefundToken(pub(super) [u8; 56]);
@@ -128,7 +131,7 @@ impl WireRecord {
         [block, turns, shapes, source]: [bool; SIDE_KEYS],
     ) -> [bool; SCRIPT_PARTS] {
         let code = self.code;
-        let counts = |kinds: &[u8]| code < 11 && kinds.contains(&self.script_policy.kind);
+        let counts = |kinds: &[u8]| code < UNCOUNTED && kinds.contains(&self.script_policy.kind);
         [
             counts(&[1, 2]),
             counts(&[3, 4, 7]),
@@ -136,7 +139,7 @@ impl WireRecord {
             counts(&[6]),
             turns,
             shapes || code == 13,
-            source && code < 11,
+            source && code < UNCOUNTED,
             block || self.is_held || code == 11,
             matches!(code, 6..=8),
             code >= 14,
@@ -156,7 +159,10 @@ impl WireRecord {
             bytes.extend((number as f64).to_le_bytes());
         }
         bytes.extend(self.payload.iter().flatten());
-        let (edges, change) = (script_policy.edges(), changes.iter().flat_map(|it| it.0));
+        let (edges, change) = (
+            script_policy.edges().filter(|_| code < UNCOUNTED),
+            changes.iter().flat_map(|it| it.0),
+        );
         bytes.extend(
             edges.into_iter().flatten().chain(change).flat_map(|it| (it as f64).to_le_bytes()),
         );

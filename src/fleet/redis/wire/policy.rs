@@ -76,6 +76,14 @@ impl ScriptPolicy {
         Ok(Some(Self { kind, capacity, period, rate, calendar: (0, 0) }))
     }
 
+    /// Enough of a policy to lower a value of this shape. A bucket keeps its stored rate.
+    pub(crate) fn of_shape(shape: &str) -> Option<Self> {
+        let (letter, rest) = shape.split_at_checked(1)?;
+        let kind = LETTERS.iter().position(|it| [*it] == letter.as_bytes())? as u8 + 1;
+        let period = if letter == "b" { 0 } else { rest.split('.').next()?.parse().ok()? };
+        Some(Self { kind, capacity: LARGEST, period, ..Self::PROBE })
+    }
+
     pub(crate) fn shape(&self) -> String {
         let mut shape = String::new();
         self.push_shape(&mut shape);
@@ -118,7 +126,8 @@ impl ScriptPolicy {
             let first = self.calendar.1.saturating_sub(1);
             return Some([0, 1, 2, 3].map(|step| calendar.start_of(first + step) / MICROSECOND));
         }
-        None
+        // Without a calendar, only a stored window is of use.
+        (self.kind == CALENDAR).then_some([0, 0, 0, u64::MAX])
     }
 }
 
@@ -136,6 +145,7 @@ mod tests {
         ] {
             let policy = ScriptPolicy::of(text.parse().unwrap()).unwrap().unwrap();
             assert_eq!(policy.shape(), shape);
+            assert_eq!(ScriptPolicy::of_shape(shape).unwrap().period, policy.period);
         }
     }
 }

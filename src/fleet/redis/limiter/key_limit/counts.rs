@@ -66,45 +66,76 @@ impl KeyLimit {
         call.push(key, script_policy, action, options);
     }
 
-    /// Queues an action on one of the key's values.
-    fn send_to(
+    /// Queues `action` on the key's count of this shape, under every name that it can have.
+    fn send_to_shape(
         &self,
-        key: String,
+        shape: &str,
         action: ScriptAction,
-    ) -> impl Future<Output = Option<Reply>> + use<> {
-        let call = ScriptCall::bare(self.slot(), key, action, CallOptions::default());
-        self.context.send(call, WhenOverloaded::Wait, |_| {})
+    ) -> Vec<impl Future<Output = Option<Reply>> + use<>> {
+        // A later release's shape holds nothing that this one can count.
+        let Some(script_policy) = ScriptPolicy::of_shape(shape) else { return Vec::new() };
+        let known = self.context.known_shapes.load();
+        let tiers = known.get(shape).into_iter().flatten().map(|tier| &**tier);
+        let tiers: BTreeSet<_> = tiers.chain(self.tier().map(|_| OWN_POLICY_TIER)).collect();
+        let send = |tier| {
+            let mut call = ScriptCall { slot: self.slot(), limits: Vec::new() };
+            call.push(self.name(tier, shape), script_policy, action, CallOptions::default());
+            self.context.send(call, WhenOverloaded::Wait, |_| {})
+        };
+        tiers.into_iter().map(Some).chain([None]).map(send).collect()
     }
 
-    /// Deletes the key's count of each shape, under every name that it can have.
-    pub(super) async fn delete_counts(&self) -> Result<(), Error> {
-        let known = self.context.known_shapes.load_full();
-        let names = |shape: &str| {
-            let tiers = known.get(shape).into_iter().flatten().map(|tier| &**tier);
-            let tiers = tiers.chain(self.tier().map(|_| OWN_POLICY_TIER)).map(Some);
-            tiers.chain([None]).map(|tier| self.name(tier, shape)).collect::<Vec<_>>()
-        };
-        let delete = |keys: BTreeSet<String>| {
-            join_all(keys.into_iter().map(|key| self.send_to(key, ScriptAction::Delete)))
-        };
-        let own = self.script_policy().map(|own| own.shape());
+    /// Deletes or credits each of the key's counts.
+    pub(super) async fn on_every_count(&self, action: ScriptAction) -> Result<(), Error> {
         self.send_unsent();
-        let deleted = delete(known.keys().chain(&own).flat_map(|shape| names(shape)).collect());
-        let listed = self.send_to(self.name(None, "shapes"), ScriptAction::ReadShapes).await;
-        let others =
-            listed.iter().flat_map(Reply::shapes).filter(|shape| Some(*shape) != own.as_deref());
-        let others_deleted = delete(others.flat_map(names).collect());
-        let answers = deleted.await.into_iter().chain(others_deleted.await).chain([listed]);
-        answers
-            .map(|answer| answer.map(drop))
-            .collect::<Option<()>>()
-            .ok_or_else(|| self.context.store.unavailable())
+        let known = self.context.known_shapes.load_full();
+        let own = self.script_policy().map(|own| own.shape());
+        let mut shapes: BTreeSet<_> = known.keys().chain(&own).map(String::as_str).collect();
+        let mut sent: Vec<_> =
+            shapes.iter().flat_map(|shape| self.send_to_shape(shape, action)).collect();
+        let read = ScriptCall::bare(
+            self.slot(),
+            self.name(None, "shapes"),
+            ScriptAction::ReadShapes,
+            CallOptions::default(),
+        );
+        let listed = self.context.send(read, WhenOverloaded::Wait, |_| {}).await;
+        for shape in listed.iter().flat_map(Reply::shapes).filter(|shape| shapes.insert(shape)) {
+            sent.extend(self.send_to_shape(shape, action));
+        }
+        let is_done = join_all(sent).await.iter().all(Option::is_some) && listed.is_some();
+        if is_done { Ok(()) } else { Err(self.context.store.unavailable()) }
     }
 
-    /// Takes over what is stored under the name of the tier, which the key is about to leave.
-    pub(in crate::fleet::redis::limiter) fn take_over_from_tier(&self) {
-        if !self.plan.is_per_tier {
-            self.post(READ, |_, _| {});
+    /// Credits the key's other counts if it has used nothing of this one, as while it is `blocked`.
+    pub(in crate::fleet::redis::limiter) async fn credit_any(
+        &self,
+        cost: u64,
+    ) -> Result<(), Error> {
+        if self.has_count() {
+            let peeked = self.ask_server(Operation::Peek(0), false).await;
+            if peeked.map_err(|_| self.context.store.unavailable())?.decision.used() > 0 {
+                return self.credit(cost).await;
+            }
+        }
+        self.on_every_count(ScriptAction::Credit(cost)).await?;
+        self.forget_refusal();
+        Ok(())
+    }
+
+    /// For a key that has just been assigned or unassigned, and was under `self` before.
+    pub(in crate::fleet::redis::limiter) fn follow_assignment(self) {
+        if self.plan.is_per_tier {
+            return;
+        }
+        // Its count may still be stored under the name of the tier that it has left.
+        self.post(READ, |_, _| {});
+        let now = Self { plan: self.context.local.plan(self.hash, None), ..self };
+        if now.policy().algorithm().is_bucket() {
+            // A faster rate need not wait for the key's next call.
+            let convert =
+                ScriptAction::Decide { operation: Operation::check(0), wants_token: false };
+            now.post(convert, |_, _| {});
         }
     }
 

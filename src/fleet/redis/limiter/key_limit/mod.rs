@@ -119,14 +119,18 @@ impl KeyLimit {
 
     pub(super) async fn credit(&self, cost: u64) -> Result<(), Error> {
         self.perform(ScriptAction::Credit(cost)).await?;
-        if let Some(lease) = self.lease() {
-            lease.forget_refusal();
-        }
+        self.forget_refusal();
         Ok(())
     }
 
+    fn forget_refusal(&self) {
+        if let Some(leases) = &self.context.leases {
+            leases.lease(self.hash, leases.salt(&self.plan)).forget_refusal();
+        }
+    }
+
     pub(super) async fn reset(&self) -> Result<(), Error> {
-        let (result, context) = (self.delete_counts().await, &self.context);
+        let (result, context) = (self.on_every_count(ScriptAction::Delete).await, &self.context);
         context.local.reset(self.hash);
         if let Some(leases) = &context.leases {
             leases.lease(self.hash, leases.salt(&self.plan)).forget();
