@@ -206,3 +206,15 @@ async fn a_dry_run_on_the_server_follows_the_enforced_rules() {
     assert_eq!(get(&layer, "/", None).await, (200, r#""real";r=3;t=1200"#.into()));
     assert_eq!(tried.peek(&client).await.remaining(), 3);
 }
+
+#[tokio::test]
+async fn a_rule_takes_its_policy_from_the_request() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let limiter = crate::limiter(&store_on(&server, &clock).await, "api", "1/h");
+    let rule = Rule::by_header(limiter.clone(), API_KEY).under(|_| Some(policy("3/h")));
+    let layer = RateLimitLayer::new(rule);
+    for status in [200, 200, 200, 429] {
+        assert_eq!(get(&layer, "/", Some("alice")).await.0, status);
+    }
+    assert_eq!(limiter.peek("alice").await.used(), 3);
+}

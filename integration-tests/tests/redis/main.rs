@@ -25,6 +25,7 @@ mod sentinel;
 mod server;
 mod sharded;
 mod tls;
+mod tracing;
 mod turns;
 mod upgrade;
 mod waiting;

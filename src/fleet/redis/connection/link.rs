@@ -128,6 +128,7 @@ impl Link {
             previous.as_ref().is_some_and(|previous| Arc::ptr_eq(previous, session))
         };
         if is_news {
+            crate::trace::outage(None, Some(&self.endpoint.address().to_string()), error);
             self.set_probed_slot(slot);
             self.needs_probe.notify_one();
             self.context.owners_changed.notify_one();

@@ -122,6 +122,14 @@ impl LimiterContext {
         self.known_shapes.store(known.into());
     }
 
+    #[inline(always)]
+    pub(super) fn traced(&self, tier: Option<&str>, decision: Decision) -> Decision {
+        if !decision.is_allowed() {
+            crate::trace::refused(&self.name, tier, &decision);
+        }
+        decision
+    }
+
     /// The decision, if the key's lease can give it: no lock, allocation or reference count.
     #[inline(always)]
     pub(super) fn spend_lease<K: StableKey + Hash + ?Sized>(

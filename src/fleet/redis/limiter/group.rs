@@ -223,6 +223,9 @@ async fn charge_all<'a>(
         limit.decision = decisions[part.first];
     }
     let verdict = Verdict::among(limits, |limit| (limit.name, limit.decision));
+    if let Some(limit) = verdict.refused_at().and_then(|place| limits.get(place)) {
+        _ = limit.key_limit.traced(verdict.decision());
+    }
     let is_degraded = limits.iter().filter_map(|limit| limit.decision).any(|it| it.is_degraded());
     (if is_degraded { verdict.degraded() } else { verdict }, charges)
 }

@@ -200,7 +200,8 @@ impl<K: StableKey + Hash + ?Sized> RedisLimiter<K> {
     #[inline(always)]
     fn leased(&self, key: &K, cost: u64) -> Option<Decision> {
         let KeyedState { context, salt, burst, .. } = &*self.state;
-        context.spend_lease(key, salt.load(Ordering::Relaxed), burst.load(Ordering::Relaxed), cost)
+        let (salt, burst) = (salt.load(Ordering::Relaxed), burst.load(Ordering::Relaxed));
+        Some(context.traced(None, context.spend_lease(key, salt, burst, cost)?))
     }
 }
 

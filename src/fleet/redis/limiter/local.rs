@@ -134,7 +134,7 @@ impl LocalCount<'_> {
     }
 
     pub(super) fn request(&self, request: Request) -> Result<Receipt, Decision> {
-        Receipt::request(self.engine, self.key, request)
+        self.engine.admit(self.key, request).map(|it| Receipt::single(self.engine.clone(), it))
     }
 
     pub(super) fn charge(&self, cost: u64) {

@@ -109,11 +109,13 @@ impl RedisReceipt {
     }
 
     pub(super) async fn acquire(key_limit: KeyLimit, cost: u64) -> Result<Self, Decision> {
-        Self::request(key_limit, Operation::check(cost), (cost, 1)).await
+        let result = Self::request(key_limit.clone(), Operation::check(cost), (cost, 1)).await;
+        result.map_err(|refusal| key_limit.traced(refusal))
     }
 
     pub(super) async fn reserve(key_limit: KeyLimit, cost: u64) -> Result<Self, Decision> {
-        Self::request(key_limit, Operation::Reserve(cost), (cost, 1)).await
+        let result = Self::request(key_limit.clone(), Operation::Reserve(cost), (cost, 1)).await;
+        result.map_err(|refusal| key_limit.traced(refusal))
     }
 
     /// The same once its turn has come.

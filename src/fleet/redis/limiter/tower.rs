@@ -28,7 +28,10 @@ fn key_limit<K: StableKey + Hash + ?Sized>(
     query: LimitQuery<'_>,
     key: &RequestKey<'_, K>,
 ) -> KeyLimit {
-    let plan = |hash| context.local.plan(hash, query.tier);
+    let plan = |hash| match query.policy {
+        Some(policy) => context.local.plan_under(hash, policy),
+        None => context.local.plan(hash, query.tier),
+    };
     let tag = match key {
         RequestKey::Key(key) => return KeyLimit::new(context, *key, plan),
         RequestKey::Fallback(FallbackKey::Address(address)) => Tag::of_fallback_key(address),
@@ -140,6 +143,10 @@ where
 
     fn prepare(&self, key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
         prepare(key_limit(self.context(), query, &key), query)
+    }
+
+    fn trace_tier(&self, tier: &str) {
+        crate::trace::named_tier(&self.local, tier);
     }
 
     fn lists(&self, key: &K) -> bool {

@@ -33,7 +33,8 @@ macro_rules! calls_under {
                 let context = self.limiter.context();
                 let leases = context.leases.as_ref()?;
                 let plan = context.local.plan_under(context.local.hasher.hash_one(key), self.limit);
-                context.spend_lease(key, leases.salt(&plan), plan.policy.burst(), cost)
+                let spent = context.spend_lease(key, leases.salt(&plan), plan.policy.burst(), cost);
+                Some(context.traced(plan.tier.as_deref(), spent?))
             }
         }
     };

@@ -1,5 +1,7 @@
 //! Setting, lifting and reading a key's block.
 
+use std::time::Duration;
+
 use futures_util::FutureExt;
 
 use super::{Decided, KeyLimit, Missed};
@@ -28,6 +30,15 @@ impl KeyLimit {
     /// The length of the block that a refusal of `operation` starts. Zero for none.
     pub(in crate::fleet::redis::limiter) fn block_when_limited(&self, operation: Operation) -> u64 {
         if operation.may_start_block() { self.plan.block_when_limited } else { 0 }
+    }
+
+    pub(super) fn trace_block(&self, length: u64, reason: &'static str) {
+        crate::trace::blocked(
+            &self.context.name,
+            self.tier(),
+            Duration::from_nanos(length),
+            reason,
+        );
     }
 
     fn block_key(&self) -> String {
@@ -88,6 +99,7 @@ impl KeyLimit {
         if length == 0 {
             return Ok(());
         }
+        self.trace_block(length, "block_for");
         self.note_block(length.max(self.known_block().unwrap_or(0)));
         self.send_block(length).await
     }

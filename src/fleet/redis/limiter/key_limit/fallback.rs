@@ -75,6 +75,7 @@ impl KeyLimit {
             && decided.decision.outcome() == Outcome::Limited
             && self.context.blocks.set(self.tag, length)
         {
+            self.trace_block(length, "block_when_limited");
             self.keep_block();
             decided.decision = decided.decision.during_block(Outcome::Limited, length);
         }

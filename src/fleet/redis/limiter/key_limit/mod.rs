@@ -95,7 +95,12 @@ impl KeyLimit {
     }
 
     pub(super) async fn check(self, cost: u64) -> Decision {
-        self.decide(Operation::check(cost), false).await.decision
+        self.traced(self.decide(Operation::check(cost), false).await.decision)
+    }
+
+    /// Reports `decision` if it is a refusal, and hands it on.
+    pub(super) fn traced(&self, decision: Decision) -> Decision {
+        self.context.traced(self.tier(), decision)
     }
 
     pub(super) async fn peek(self, cost: u64) -> Decision {

@@ -100,6 +100,7 @@ impl KeyLimit {
 
     fn learn_of_block(&self, notice: BlockNotice) {
         if let BlockNotice::Started(left) = notice {
+            self.trace_block(left, "block_when_limited");
             drop(self.list_block(left));
         }
         self.note_block(notice.left());

@@ -60,7 +60,7 @@ pub(super) async fn wait(
     loop {
         let first = match head.take() {
             Some(first) => first,
-            None => waiter.reach_head().await?,
+            None => waiter.reach_head().await.map_err(|it| (waiter.find_limit)().traced(it))?,
         };
         let (key_limit, patience) =
             ((waiter.find_limit)(), deadline.saturating_sub(waiter.clock.now()));
@@ -78,7 +78,7 @@ pub(super) async fn wait(
             Err(refusal) => match refusal.retry_after().map(nanos).filter(|wait| *wait <= patience)
             {
                 Some(wait) => waiter.sleep_until(waiter.clock.now() + wait.min(RECHECK)).await,
-                None => return Err(refusal),
+                None => return Err(key_limit.traced(refusal)),
             },
         }
     }
