@@ -17,7 +17,7 @@ impl Engine {
     }
 
     /// It lets no waiter go.
-    pub(super) fn forget_count(&self, hash: u64, salt: u64, is_log: bool) {
+    pub(crate) fn forget_count(&self, hash: u64, salt: u64, is_log: bool) {
         #[cfg(feature = "shared")]
         if let Some(shared) = &self.shared {
             return self.forget_shared_count(shared, hash, salt);

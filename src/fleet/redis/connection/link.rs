@@ -22,7 +22,7 @@ use super::endpoint::Endpoint;
 use super::probe::probe_call;
 use super::session::{BatchReply, Failure, Session};
 use crate::error::Error;
-use crate::fleet::redis::wire::script::ScriptCall;
+use crate::fleet::redis::wire::ScriptCall;
 
 /// Probing a quiet session keeps it open, and finds a dead one before a call does.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Keeps a server that has returned from deciding until a call that it failed is accounted for:
-/// the fallback has decided it, and its cost is in the arrears if the server lacks it.
+/// the fallback has decided it, and its cost is among the unsent charges if the server lacks it.
 pub(crate) struct Handover(watch::Receiver<()>);
 
 impl Handover {
@@ -128,6 +128,7 @@ impl Link {
             previous.as_ref().is_some_and(|previous| Arc::ptr_eq(previous, session))
         };
         if is_news {
+            crate::trace::outage(None, Some(&self.endpoint.address().to_string()), error);
             self.set_probed_slot(slot);
             self.needs_probe.notify_one();
             self.context.owners_changed.notify_one();
