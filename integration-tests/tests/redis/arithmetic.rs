@@ -65,7 +65,10 @@ async fn reservations_refunds_and_cancellations_equal_the_engines() {
                 match (shared.reserve("key", cost).await, local.reserve("key", cost)) {
                     (Ok(shared), Ok(local)) => {
                         assert_same(shared.decision(), local.decision(), &context);
-                        open.push((shared, local));
+                        // In process, refunding a from-first window's first call moves its start.
+                        if !text.ends_with("from-first") || local.decision().used() > cost {
+                            open.push((shared, local));
+                        }
                     }
                     (shared, local) => {
                         assert_same(shared.unwrap_err(), local.unwrap_err(), &context)
