@@ -78,7 +78,7 @@ fn a_tier_file_is_compared_with_policies() {
     let [policy, tiers] = [0, 1].map(|index| &report["policies"][index]);
     assert_eq!((&policy["requests_refused"], &policy["delay"]), (&json!(1), &json!(null)));
     assert_eq!(tiers["policy"], format!("tiers {path}"));
-    assert_eq!((&tiers["requests_refused"], &tiers["max_keys"]), (&json!(0), &json!(100_010)));
+    assert_eq!((&tiers["requests_refused"], &tiers["max_keys"]), (&json!(0), &json!(5_000_010)));
     assert_eq!(tiers["delay"]["requests_delayed"], 1);
 }
 

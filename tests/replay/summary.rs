@@ -5,7 +5,7 @@ use std::time::Duration;
 use dripgate::{Limiter, ManualClock};
 use serde_json::json;
 
-use crate::run::{assert_has, replay, table};
+use crate::run::{assert_has, file, replay, table};
 
 const POLICIES: [&str; 4] = ["-p", "1/s burst 2", "-p", "leaky-bucket 1/s queue 3"];
 const LOG: &str = "time,key\n10,a\n10,a\n10,a\n10,a\n12,b\n12,b\n12,b\n13,c\nbroken\n";
@@ -28,7 +28,7 @@ fn json_has_the_documented_shape() {
             "requests_refused": 3,
             "requests_impossible": 0,
             "clients_refused": 2,
-            "max_keys": 100_000,
+            "max_keys": 5_000_000,
             "max_keys_needed": 2,
             "early_evictions": 0,
             "delay": null,
@@ -43,7 +43,7 @@ fn json_has_the_documented_shape() {
             "requests_refused": 1,
             "requests_impossible": 0,
             "clients_refused": 1,
-            "max_keys": 100_000,
+            "max_keys": 5_000_000,
             "max_keys_needed": 2,
             "early_evictions": 0,
             "delay": {
@@ -130,18 +130,29 @@ fn max_keys_needed_is_the_peak_that_the_limiter_reports() {
 }
 
 #[test]
-fn early_evictions_are_never_silent() {
+fn a_full_table_is_never_silent() {
     let log = table((0..500).map(|key| (1, key)));
-    for policy in ["1/h", "sliding-log 1/h"] {
-        let run =
-            |mode: &[&str]| replay(&[&["-p", policy, "--max-keys", "8"], mode].concat(), &log);
-        let (text, json, rows) = (run(&[]), run(&["--json"]), run(&["--decisions"]));
-        for run in [&text, &json, &rows] {
-            assert_has(&run.stderr, &["early evictions", "--max-keys 500"]);
+    let evicting = "default = 'all'\ntiers.all = { policy = '1/h', max_keys = 8, when_full = 'evict-least-used' }";
+    let evicting = file("evicting.toml", evicting);
+    for (limits, words) in [
+        (&["-p", "1/h", "--max-keys", "8"][..], ["lack of room", "--max-keys 500"]),
+        (&["-p", "sliding-log 1/h", "--max-keys", "8"], ["lack of room", "--max-keys 500"]),
+        (&["--tiers", &evicting], ["early evictions", "max_keys"]),
+    ] {
+        for mode in [&[][..], &["--json"], &["--decisions"]] {
+            assert_has(&replay(&[limits, mode].concat(), &log).stderr, &words);
         }
-        assert_has(&text.stdout, &["early evictions"]);
-        assert!(json.json()["policies"][0]["early_evictions"].as_u64().unwrap() >= 484);
     }
+    assert_has(&replay(&["--tiers", &evicting], &log).stdout, &["early evictions"]);
+    let report = replay(&["--tiers", &evicting, "--json"], &log).json();
+    assert!(report["policies"][0]["early_evictions"].as_u64().unwrap() >= 244);
+}
+
+#[test]
+fn with_no_size_every_client_is_remembered() {
+    let log = table([1, 2].into_iter().flat_map(|time| (0..110_000).map(move |key| (time, key))));
+    let report = &replay(&["-p", "1/h", "--json"], log).json()["policies"][0];
+    assert_eq!([&report["requests_allowed"], &report["max_keys_needed"]], [110_000, 110_000]);
 }
 
 #[test]

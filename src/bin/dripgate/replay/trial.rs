@@ -42,32 +42,31 @@ pub struct Trial {
     pub debtors: Debtors,
     /// Only if some request met a policy that queues.
     pub delays: Option<Delays>,
-    /// Whether a lone policy queues. Among tiers that depends on the key.
-    queues: bool,
 }
 
 impl Trial {
     pub fn new(limits: Limits) -> Self {
-        let queues = matches!(&limits, Limits::Policy(limiter) if is_queue(limiter.policy()));
         let (refusals, debtors) = Default::default();
-        Self { limits, refusals, impossible: 0, debtors, delays: None, queues }
+        Self { limits, refusals, impossible: 0, debtors, delays: None }
     }
 
     /// Only tiers need the client's `key`.
     pub fn decide<'a>(&mut self, request: &Request, key: impl FnOnce() -> &'a [u8]) -> Decision {
         let &Request { time, client, cost, .. } = request;
-        let (decision, queues) = match &self.limits {
-            Limits::Policy(limiter) if self.queues => {
-                (reserved(limiter.reserve(&client, cost)), true)
-            }
-            Limits::Policy(limiter) => (limiter.check_n(&client, cost), false),
-            Limits::Tiers { limiter, .. } => match &*as_text(key()) {
-                key if is_queue(limiter.policy(key)) => {
-                    (reserved(limiter.reserve(key, cost)), true)
-                }
-                key => (limiter.check_n(key, cost), false),
+        let (decision, policy) = match &self.limits {
+            Limits::Policy(limiter) => match limiter.policy() {
+                policy if is_queue(policy) => (reserved(limiter.reserve(&client, cost)), policy),
+                policy => (limiter.check_n(&client, cost), policy),
             },
+            Limits::Tiers { limiter, .. } => {
+                let key = &*as_text(key());
+                match limiter.policy(key) {
+                    policy if is_queue(policy) => (reserved(limiter.reserve(key, cost)), policy),
+                    policy => (limiter.check_n(key, cost), policy),
+                }
+            }
         };
+        let queues = is_queue(policy);
         if queues {
             self.delays.get_or_insert_with(Delays::new);
         }
@@ -79,6 +78,10 @@ impl Trial {
         } else {
             *self.refusals.get_mut(client) += 1;
             self.impossible += u64::from(decision.outcome() == Outcome::Impossible);
+            if decision.outcome() == Outcome::TableFull {
+                // A larger table would have seated it, for this long at most.
+                self.debtors.record(client, time, longest_debt(policy));
+            }
         }
         decision
     }
@@ -86,6 +89,12 @@ impl Trial {
 
 fn is_queue(policy: Policy) -> bool {
     policy.algorithm() == Algorithm::LeakyBucket
+}
+
+fn longest_debt(policy: Policy) -> u64 {
+    let periods = if policy.algorithm() == Algorithm::SlidingCounter { 2 } else { 1 };
+    let whole = periods * policy.period().as_nanos() * u128::from(policy.burst());
+    whole.div_ceil(policy.count().max(1).into()).try_into().unwrap_or(u64::MAX)
 }
 
 fn reserved(reservation: Result<Receipt, Decision>) -> Decision {
