@@ -97,7 +97,10 @@ impl Engine {
     /// A plan for the counts that `owner` has under the shape of `policy`.
     pub(super) fn plan_of_owner(&self, policy: Policy, owner: Owner, pool: u32) -> Plan {
         let namespace = self.namespace_of(owner);
-        self.lasting_plan(PlanSettings { policy, owner, namespace, pool, block_when_limited: 0 })
+        // Checks under a policy of their own share its record, and read these two settings there.
+        let settings =
+            PlanSettings { owner, namespace, ..self.settings.of_plan(policy, owner.tier) };
+        Plan { pool, block_when_limited: 0, ..self.lasting_plan(settings) }
     }
 
     /// The same plan, if it can have an id that keeps its slots from being evicted.

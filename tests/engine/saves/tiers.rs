@@ -137,3 +137,18 @@ fn usage_is_carried_once_to_a_tier_that_has_another_shape_after_the_restart() {
         }
     }
 }
+
+#[test]
+fn a_policy_that_a_restore_saw_first_blocks_and_has_room_like_any_other() {
+    let (clock, own) = (clock_at(START), policy("1/h"));
+    let before = build(tiers(PLANS[0]).assign_policy(KEY, own).clone(), &clock);
+    assert!(before.check(KEY).is_allowed());
+    let after = plain(tiers(PLANS[0]), &clock).block_when_limited(seconds(9_000.0));
+    let after = after.build().unwrap();
+    after.restore(&saved(&before)[..]).unwrap();
+    let keys = || (0..2_000).map(|key| key.to_string());
+    after.update_tiers(|tiers| keys().for_each(|key| _ = tiers.assign_policy(key, own))).unwrap();
+    assert!(keys().all(|key| after.check(&key).is_allowed()));
+    assert!(after.check("not listed").is_allowed());
+    assert_eq!(after.check("0").retry_after(), Some(seconds(9_000.0)));
+}
