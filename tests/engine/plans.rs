@@ -273,6 +273,18 @@ fn without_keep_usage_each_tier_has_its_own_counts() {
 }
 
 #[test]
+fn without_keep_usage_a_key_is_moved_to_another_shape_once() {
+    let mut tiers = Tiers::new("free", policy("100/h"));
+    tiers.set_tier_policy("pro", policy("sliding-log 1000/h")).set_keep_usage(false);
+    let limiter = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new()).build().unwrap();
+    assert!(limiter.check_n(KEY, 60).is_allowed());
+    for _ in 0..2 {
+        limiter.move_key(KEY, "free", "pro").unwrap();
+        assert_eq!(["free", "pro"].map(|tier| limiter.in_tier(tier).peek(KEY).used()), [60, 60]);
+    }
+}
+
+#[test]
 fn a_caller_who_names_tiers_moves_a_key_once() {
     for kind in KINDS {
         let plans = Plans::of(kind);

@@ -56,8 +56,10 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
     }
 
     /// Brings what the key has used in one tier to another, for tiers with `keep_usage = false` that
-    /// callers [name](Self::in_tier) themselves. By default usage follows the key without it. Fails on
-    /// a name that is no tier's, or if `to` has no room.
+    /// callers [name](Self::in_tier) themselves. By default usage follows the key without it.
+    ///
+    /// If `to` has another shape, the key keeps its count in `from`, and that in `to` is raised to the
+    /// same, up to its limit. The call fails on a name that is no tier's, or if `to` has no room.
     pub fn move_key(&self, key: &K, from: &str, to: &str) -> Result<(), Error> {
         let in_force = self.state.lock();
         [from, to].into_iter().try_for_each(|name| in_force.tiers.must_have(name, "the"))?;
@@ -69,14 +71,17 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
             engine.protect(new.hash);
         }
         let used = if is_apart { engine.peek_n(old, 0).used() } else { 0 };
-        if used > 0 && engine.policy(new).carries_over_to(&engine.policy(old)) {
-            if !engine.charge(new, used).is_allowed() {
-                return Err(Error::new(
-                    ErrorKind::TableFull,
-                    format!("tier {to:?} has no room for the key"),
-                ));
-            }
-            engine.credit(old, used);
+        let policy = engine.policy(new);
+        let is_same_shape = policy.carries_over_to(&engine.policy(old));
+        let cost = match is_same_shape {
+            true => used,
+            false => used.min(policy.burst()).saturating_sub(engine.peek_n(new, 0).used()),
+        };
+        if cost > 0 && !engine.charge(new, cost).is_allowed() {
+            let message = format!("tier {to:?} has no room for the key");
+            return Err(Error::new(ErrorKind::TableFull, message));
+        } else if is_same_shape {
+            engine.credit(old, cost);
         }
         Ok(())
     }
