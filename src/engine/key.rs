@@ -152,6 +152,10 @@ impl Engine {
     }
 
     pub(super) fn namespace_of(&self, _owner: Owner) -> u64 {
+        #[cfg(feature = "shared")]
+        if let Some(file) = self.shared_file().filter(|_| _owner.is_separate) {
+            return file.name_of_tier(_owner.tier).unwrap_or(0);
+        }
         #[cfg(feature = "tiers")]
         if let Some(directory) = self.directory.as_ref().filter(|_| _owner.is_separate) {
             return directory.name_of(_owner.tier).map_or(0, super::plan::salt_of_text);

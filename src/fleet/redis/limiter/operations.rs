@@ -1,8 +1,12 @@
 //! The calls that every Redis limiter has, under the in-process limiters' names.
 
-/// Defines the per-key calls. The type supplies `key_limit(key)` and `leased(key, cost)`.
+/// Defines the per-key calls. The type supplies `key_limit(key)` and `leased(key, cost)`, and
+/// may name another method of `KeyLimit` for credits.
 macro_rules! operations {
     () => {
+        operations!(credit);
+    };
+    ($credit:ident) => {
         /// Decides a call of cost 1, and charges it if it is admitted.
         #[inline]
         pub async fn check(&self, key: &K) -> $crate::Decision {
@@ -71,10 +75,10 @@ macro_rules! operations {
         /// [`Limiter::credit`](crate::Limiter::credit) does. Fails if the server is away; after a
         /// timeout it may still have been given. Other instances keep their remembered refusals.
         pub async fn credit(&self, key: &K, cost: u64) -> Result<(), $crate::Error> {
-            self.key_limit(key).credit(cost).await
+            self.key_limit(key).$credit(cost).await
         }
 
-        /// Forgets what the key has used, on the server and in this instance. Fails if the server
+        /// Forgets all of the key's counts, on the server and in this instance. Fails if the server
         /// is away. Other instances keep their leases and remembered refusals. A block stays.
         pub async fn reset(&self, key: &K) -> Result<(), $crate::Error> {
             self.key_limit(key).reset().await
@@ -84,7 +88,7 @@ macro_rules! operations {
         /// until a longer block ends. See [`Limiter::block_for`](crate::Limiter::block_for).
         ///
         /// It fails if the server is away. The block then holds in this instance, and is sent when
-        /// the server returns. Other instances can still spend what they have leased.
+        /// the server returns. Other instances can spend what they have leased for up to a second.
         pub async fn block_for(
             &self,
             key: &K,

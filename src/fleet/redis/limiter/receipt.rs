@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::key_limit::{Decided, KeyLimit, RefundRoute};
-use super::stock::StockEntry;
+use super::lease::Stock;
 use crate::algorithm::Figures;
 use crate::decision::Decision;
-use crate::fleet::redis::wire::script::{Operation, ScriptAction};
+use crate::fleet::redis::wire::{Operation, ScriptAction};
 use crate::limiter::listing::Correction;
 use crate::policy::Algorithm;
 
@@ -34,8 +34,8 @@ impl RemoteCharge {
                     keeps_later_turns,
                 });
             }
-            RefundRoute::Stock { hash, until, fetched } => {
-                let Some(leases) = &key_limit.context.leases else { return };
+            RefundRoute::Stock { until, fetched } => {
+                let Some(lease) = key_limit.lease() else { return };
                 let mut amount = tokens;
                 if let Some((token, charged)) = fetched {
                     let tokens = tokens.min(charged);
@@ -45,20 +45,23 @@ impl RemoteCharge {
                         charged,
                         keeps_later_turns,
                     });
-                    leases.stock.forget_refusal(hash);
+                    lease.forget_refusal();
                     amount -= tokens;
                 }
-                leases.stock.deposit(hash, StockEntry { amount, until });
+                lease.deposit(Stock { amount, until });
             }
-            RefundRoute::Fallback(receipt, owed) => {
-                let kept = receipt.cost().min(charged - tokens);
-                let refund = owed.and_then(|owed| owed.lower(receipt.cost() - kept));
+            RefundRoute::Fallback { receipt, weight, unsent } => {
+                let counted = receipt.cost() / weight;
+                let kept = counted.min(charged - tokens);
+                let refund = unsent.and_then(|unsent| unsent.lower(counted - kept));
                 if keeps_later_turns {
                     receipt.cancel()
                 } else {
-                    receipt.settle(kept)
+                    receipt.settle(kept * weight)
                 }
-                refund.into_iter().for_each(|refund| key_limit.send_refund(refund));
+                if let Some(refund) = refund {
+                    key_limit.send_refund(refund);
+                }
             }
         }
     }
@@ -77,8 +80,8 @@ impl RemoteCharge {
 /// ```
 ///
 /// Settling returns at once and works from any thread. The correction is queued ahead of this
-/// store's later calls, and [`RedisStore::flush`](crate::fleet::RedisStore::flush) waits for it. While
-/// the server is away, the correction is kept for it.
+/// store's later calls, and [`RedisStore::flush`](crate::fleet::RedisStore::flush) waits for it.
+/// While the server is away, the correction is kept for it.
 pub struct RedisReceipt {
     decision: Decision,
     cost: u64,
@@ -106,11 +109,13 @@ impl RedisReceipt {
     }
 
     pub(super) async fn acquire(key_limit: KeyLimit, cost: u64) -> Result<Self, Decision> {
-        Self::request(key_limit, Operation::check(cost), (cost, 1)).await
+        let result = Self::request(key_limit.clone(), Operation::check(cost), (cost, 1)).await;
+        result.map_err(|refusal| key_limit.traced(refusal))
     }
 
     pub(super) async fn reserve(key_limit: KeyLimit, cost: u64) -> Result<Self, Decision> {
-        Self::request(key_limit, Operation::Reserve(cost), (cost, 1)).await
+        let result = Self::request(key_limit.clone(), Operation::Reserve(cost), (cost, 1)).await;
+        result.map_err(|refusal| key_limit.traced(refusal))
     }
 
     /// The same once its turn has come.
@@ -150,7 +155,8 @@ impl RedisReceipt {
         self.charges.into_iter().for_each(|charge| charge.refund(u64::MAX, false));
     }
 
-    /// Gives up a reserved turn. Those behind it keep theirs, and a later reservation takes the gap.
+    /// Gives up a reserved turn. Those behind it keep theirs, and a later reservation takes the
+    /// gap.
     pub fn cancel(self) {
         // Where the call had no turn to wait for, nothing can be queued behind it.
         let (has_turn, is_alone) = (!self.delay().is_zero(), self.charges.len() == 1);
