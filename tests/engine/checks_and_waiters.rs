@@ -86,6 +86,21 @@ fn a_call_under_a_larger_burst_delays_no_waiter() {
     }
 }
 
+#[cfg(feature = "tiers")]
+#[test]
+fn what_a_waiter_has_saved_up_is_no_burst_for_others_when_its_own_burst_rises() {
+    let (clock, mut tiers) =
+        (dripgate::ManualClock::new(), dripgate::Tiers::new("free", policy("1/s")));
+    tiers.assign_policy(KEY, policy("1/s burst 1"));
+    let limiter =
+        dripgate::TieredLimiter::<str>::builder(tiers).clock(clock.clone()).build().unwrap();
+    let mut waiter = Task::queued(limiter.wait(KEY, 10));
+    clock.advance(seconds(8.0));
+    limiter.update_tiers(|tiers| _ = tiers.assign_policy(KEY, policy("1/s burst 10"))).unwrap();
+    assert!(waiter.result().unwrap().is_ok());
+    limiter.check(KEY).must_wait(1.0);
+}
+
 fn minutes_gone<const N: usize>(rig: &Rig, waits: [Wait; N]) -> [u32; N] {
     let mut tasks = waits.map(|wait| (Task::queued(wait), 0));
     for minute in 1..300 {

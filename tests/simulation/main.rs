@@ -20,7 +20,7 @@ fn failure(script: &Script) -> Option<String> {
 
 /// `SIMULATION_SEEDS` asks for a longer search.
 fn simulate_seeds(algorithms: std::ops::Range<u64>) {
-    let seeds = std::env::var("SIMULATION_SEEDS").map_or(60, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("SIMULATION_SEEDS").map_or(200, |seeds| seeds.parse().unwrap());
     for (seed, algorithm) in
         (0..seeds).flat_map(|seed| algorithms.clone().map(move |it| (seed, it)))
     {

@@ -175,6 +175,11 @@ impl Ledger {
             }
             let (due, units) = (bucket.due(call.start, call.cost), bucket.units(call.cost));
             let is_head = head.is_some_and(|head| head.ticket == call.ticket);
+            if is_head && self.refilled_to < self.minted - self.head_excess {
+                // Its burst has risen, and what it has saved up must not go to those behind it.
+                self.refill_to(self.minted - self.head_excess);
+                continue;
+            }
             let due = if is_head { due.max(self.held_until) } else { due };
             if is_head && self.is_held {
                 // It keeps what it needs, in case the block is lifted early.
