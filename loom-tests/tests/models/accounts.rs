@@ -45,6 +45,17 @@ fn a_check_races_a_waiter_that_joins() {
     }
 }
 
+/// Whichever window the check counts in, the waiter has the next one.
+#[test]
+fn a_check_races_the_window_that_a_waiter_needs() {
+    Race::under("fixed-window 3/min")
+        .before(&[Check(KEY, 2), Join(KEY, 3), Advance(59)])
+        .thread(&[Check(KEY, 1)])
+        .thread(&[Advance(1)])
+        .after(&[Collect])
+        .holds(|answers, _| assert_eq!(answers[2], Admitted));
+}
+
 #[test]
 fn a_credit_races_a_waiter_that_joins() {
     for policy in ["3/min", "fixed-window 3/min", "sliding-log 3/min"] {

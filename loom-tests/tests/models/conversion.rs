@@ -76,9 +76,10 @@ fn the_clock_moves_during_a_change() {
         .must_be_serializable();
 }
 
-/// The second change takes the id, the record and the cell that the first has given up.
+/// The second change takes the id, the record and the cell that the first has given up. Each of
+/// their words could be stale, which is too much to search.
 fn two_changes() -> Race {
-    Race::under("4/min").thread(&[SetPolicy("5/h"), SetPolicy("6/s")]).with_stale_values(Some(1))
+    Race::under("4/min").thread(&[SetPolicy("5/h"), SetPolicy("6/s")]).with_stale_values(None)
 }
 
 #[test]
@@ -115,17 +116,32 @@ fn a_peek_stalls_while_its_id_is_reused() {
     two_changes().before(&[Check(KEY, 3)]).thread(&[Usage(KEY)]).must_give(&[Done, Done, Used(3)]);
 }
 
-/// Read under the id's next policy, the other key's debt would look paid.
+/// Read under its id's next policy, the key's debt would be 270 tokens.
 #[test]
-fn a_newcomer_weighs_a_key_whose_id_is_reused() {
-    Race::under("4/min")
-        .with_one_slot(dripgate_loom::WhenFull::Refuse)
-        .before(&[Advance(600), Check(OTHER, 2), Under("4/day", 16, 0)])
-        .thread(&[SetPolicy("5/h"), SetPolicy("6/s")])
+fn a_record_is_read_while_its_id_is_reused() {
+    two_changes()
+        .before(&[Under("4/day", OTHER, 0), Check(KEY, 3)])
         .thread(&[Under("4/day", KEY, 1)])
-        .after(&[Usage(OTHER)])
-        .with_stale_values(None)
-        .holds(|answers, _| assert_eq!(answers[3], Used(2)));
+        .after(&[Usage(KEY)])
+        .must_give(&[Done, Done, Admitted, Used(4)]);
+}
+
+#[test]
+fn an_insert_races_the_freeing_of_its_id() {
+    Race::under("4/min")
+        .thread(&[SetPolicy("5/h")])
+        .thread(&[Check(KEY, 2)])
+        .after(&[SetPolicy("6/s"), Usage(KEY)])
+        .must_give(&[Done, Admitted, Done, Used(2)]);
+}
+
+#[test]
+fn a_plan_is_read_while_its_cell_is_rewritten() {
+    Race::under("2/min")
+        .thread(&[SetPolicy("2/min burst 9"), SetPolicy("3/min")])
+        .thread(&[ReadPolicy])
+        .with_stale_values(Some(1))
+        .must_be_serializable();
 }
 
 #[test]

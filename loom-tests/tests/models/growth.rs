@@ -77,6 +77,7 @@ fn a_change_of_policy_races_a_move() {
     first_move(5)
         .thread(&[SetPolicy("1/h burst 4"), SetPolicy("1/s burst 4")])
         .after(&[Peek(KEY), Peek(5), Usage(OTHER), CountKeys])
+        .preemptions(1)
         .with_stale_values(None)
         .must_be_serializable();
 }

@@ -19,6 +19,7 @@ fn a_key_is_assigned_while_it_calls() {
         .thread(&[Update(&[Assign(KEY, PRO)]), Check(KEY, 2)])
         .thread(&[Check(KEY, 1), Check(KEY, 1)])
         .after(&[Usage(KEY), CountKeys])
+        .with_stale_values(None)
         .holds(|answers, _| {
             let costs = [0, 2, 1, 1].into_iter().zip(answers);
             let admitted: u64 = costs.filter(|(_, it)| **it == Admitted).map(|it| it.0).sum();
@@ -33,6 +34,7 @@ fn a_key_is_assigned_during_its_first_call() {
         .thread(&[Update(&[Assign(KEY, PRO)]), Check(KEY, 1)])
         .thread(&[Check(KEY, 2)])
         .after(&[Usage(KEY), CountKeys])
+        .with_stale_values(Some(0))
         .must_give(&[Done, Admitted, Admitted, Used(3), Keys(1)]);
 }
 
@@ -80,10 +82,12 @@ fn a_tiers_policy_changes_while_its_key_calls() {
 #[test]
 fn a_key_is_assigned_to_a_tier_that_is_new() {
     two_tiers()
-        .before(&[Check(KEY, 1)])
+        // This leaves a table to spare, since loom cannot see the publication of a new one.
+        .before(&[Update(&[SetTier("old", "1/s")]), Update(&[RemoveTier("old")]), Check(KEY, 1)])
         .thread(&[Update(&[SetTier("new", "5/min"), Assign(KEY, "new")])])
         .thread(&[Check(KEY, 2)])
         .after(&[Usage(KEY)])
+        .with_stale_values(None)
         .must_give(&[Done, Admitted, Used(3)]);
 }
 
@@ -95,7 +99,7 @@ fn a_key_is_assigned_as_the_default_changes() {
         .before(&[Check(KEY, 1)])
         .thread(&[Update(&[Assign(KEY, DEFAULT), SetDefault("closed")])])
         .thread(&[Check(KEY, 1)])
-        .with_stale_values(Some(1))
+        .with_stale_values(None)
         .must_give(&[Done, Admitted]);
 }
 

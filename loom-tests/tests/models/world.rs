@@ -35,6 +35,7 @@ pub enum Edit {
     Unassign(u64),
     /// A name and a policy.
     SetTier(&'static str, &'static str),
+    RemoveTier(&'static str),
     SetDefault(&'static str),
 }
 
@@ -45,6 +46,7 @@ impl Edit {
             Self::AssignPolicy(key, text) => tiers.assign_policy(placed(key), policy(text)),
             Self::Unassign(key) => tiers.unassign(placed(key)),
             Self::SetTier(name, text) => tiers.set_tier_policy(name, policy(text)),
+            Self::RemoveTier(name) => tiers.remove_tier(name),
             Self::SetDefault(name) => tiers.set_default(name),
         };
     }
@@ -86,6 +88,7 @@ pub enum Call {
     CheckGlobal,
     /// Moves the clock on by this many seconds.
     Advance(u64),
+    ReadPolicy,
     SetPolicy(&'static str),
     ReplacePolicy(&'static str),
     Update(&'static [Edit]),
@@ -103,6 +106,7 @@ pub enum Answer {
     Standing(u64, u64),
     Used(u64),
     Keys(usize),
+    InForce(Policy),
 }
 
 fn seconds(span: Duration) -> u64 {
@@ -214,6 +218,7 @@ impl World {
                 return Answer::Standing(standing.remaining(), seconds(standing.reset_after()));
             }
             Call::Usage(key) => return Answer::Used(on_key!(self.peek_n(key, 0)).used()),
+            Call::ReadPolicy => return Answer::InForce(self.keyed().policy()),
             Call::CountKeys => {
                 return Answer::Keys(match &self.subject {
                     Subject::Keyed(limiter) => limiter.stats().keys_in_debt,
