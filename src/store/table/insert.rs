@@ -315,6 +315,7 @@ impl Table {
         }
         if weight > 0 {
             counters.count_eviction();
+            self.label.evicted();
         }
         Some(Found { seen, ..found })
     }
