@@ -84,7 +84,7 @@ without 'the same after reading a record (P1)' conversion::a_record_is_read_whil
     engine/word.rs 'self.is_current(plan.version)' 'true' 'fn reading_of('
 without 'the fence before that load (P1)' conversion::a_plan_is_read_while_its_cell_is_rewritten \
     engine/mod.rs 'fence(Ordering::Acquire)' '' 'fn is_current('
-without 'a new version once a change is in force (P1)' conversion::an_insert_stalls_while_its_id_is_reused \
+without 'a new version once a change is in force (P3)' conversion::an_insert_races_the_freeing_of_its_id \
     engine/change.rs 'self.next_version()' '' 'retired.extend('
 without 'freeing an id only if no write is under way (P3)' conversion::an_insert_stalls_while_its_id_is_reused \
     engine/change.rs 'self.store.tables().all(Table::is_idle)' 'true'
@@ -108,14 +108,14 @@ without 'clearing the flag whenever an account closes (P4)' accounts::a_call_rac
 without 'a time from before the waiters are served' accounts::a_check_races_the_window_that_a_waiter_needs \
     engine/account/calls.rs 'Some(self.clock.now())' 'None'
 without 'the rollback' operations::a_group_rolls_back_when_its_last_limit_fills limiter/group.rs \
-    'refused' '0' '.take('
+    'refused' '0' 'distinct(limits).take('
 
 # Tiers
 without 'a pending slot for every insert among tiers (T4)' tiers::first_calls_come_to_different_tables \
     store/table/insert.rs 'caller.other_tables().is_none()' 'true'
 without "the second search of the other tiers' tables (T4)" tiers::first_calls_come_to_different_tables \
     store/table/insert.rs 'twin_elsewhere(key, ours.table, others.chain([self]))' 'Ok(None)'
-without 'a key that changes table only when it has recovered' tiers::a_charge_races_a_move_to_another_table \
+without 'a key that changes table only when it has recovered' tiers::a_key_is_looked_for_in_a_table_that_grows \
     store/table/mod.rs 'caller.weight(found.seen.entry()) == 0' 'true'
 without 'a new version before the default changes (D2)' tiers::a_key_is_assigned_as_the_default_changes \
     engine/directory.rs 'self.engine.next_version()' '' 'fn set_default('

@@ -1,7 +1,7 @@
 //! Blocks, racing checks, waiters and one another.
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Blocked, Done, Limited};
+use crate::world::Answer::{Admitted, Blocked, Done, Limited, Used};
 use crate::world::Call::*;
 use crate::world::{KEY, OTHER};
 
@@ -11,8 +11,12 @@ fn the_first_block_races_a_check() {
         .before(&[Check(KEY, 1)])
         .thread(&[Block(KEY, 600), Check(KEY, 1)])
         .thread(&[Check(KEY, 1)])
-        .after(&[Unblock(KEY), Peek(KEY)])
-        .must_be_serializable();
+        .after(&[Unblock(KEY), Usage(KEY)])
+        .holds(|answers, _| match answers {
+            [Done, Blocked(600), Admitted, Done, Used(2)] => {}
+            [Done, Blocked(600), Blocked(600), Done, Used(1)] => {}
+            _ => panic!("{answers:?}"),
+        });
 }
 
 #[test]

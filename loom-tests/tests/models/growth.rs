@@ -100,7 +100,7 @@ fn a_key_past_its_home_is_charged_during_a_move() {
 fn an_insert_past_its_home_races_a_move() {
     Race::under("1/min burst 4")
         .growing_from(&[0, OTHER, 5])
-        .before(&[Reset(5)])
+        .before(&[Check(6, 1), Reset(5), Reset(6)])
         .thread(&[Check(KEY, 1)])
         .thread(&[Check(6, 1), Check(KEY, 2)])
         .after(&[CountKeys, Usage(KEY)])

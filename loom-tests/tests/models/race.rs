@@ -49,8 +49,8 @@ impl Race {
     /// Fills all slots but one with long debts, so that keys must take turns in the last. A call
     /// may then find that one busy, and be refused for lack of room.
     pub fn with_one_slot(self, when_full: WhenFull) -> Self {
-        let debtors = [16, 20, 22].map(|key| Call::Charge(key, 1_000));
-        Self { setup: Setup { when_full, ..self.setup }, is_crowded: true, ..self }.before(&debtors)
+        let debtors = [16, 17, 20, 22].map(|key| Call::Charge(key, 1_000));
+        Self { setup: Setup { when_full, ..self.setup }, is_crowded: true, ..self }.before(&debtors).before(&[Call::Reset(17)])
     }
 
     pub fn blocking_when_limited(self, seconds: u64) -> Self {
@@ -83,7 +83,7 @@ impl Race {
     }
 
     /// The promise itself: whatever the threads do, some one-at-a-time order of their calls gives
-    /// the same answers.
+    /// the same answers. It cannot show a fault that one thread has too.
     pub fn must_be_serializable(self) {
         let serial = self.serial_answers();
         self.holds(move |answers, _| {

@@ -3,7 +3,7 @@
 use dripgate_loom::WhenFull::{EvictLeastUsed, Refuse};
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Standing};
+use crate::world::Answer::{Admitted, Done, Keys, Limited, Standing, Used};
 use crate::world::Call::*;
 use crate::world::{KEY, OTHER};
 
@@ -118,11 +118,11 @@ fn a_charge_races_reuse_by_a_lookalike() {
 
 #[test]
 fn a_refusal_races_reuse() {
-    Race::under("1/min")
+    Race::under("1/min burst 2")
         .with_one_slot(Refuse)
         .before(&[Check(KEY, 1)])
         .thread(&[Check(KEY, 1)])
-        .thread(&[Advance(60), Check(OTHER, 1)])
+        .thread(&[Advance(60), Check(OTHER, 2)])
         .must_be_serializable();
 }
 
@@ -176,13 +176,13 @@ fn first_calls_pick_different_slots() {
         .must_be_serializable();
 }
 
-/// The slot that one thread has claimed is cancelled, and then claimed again for the same key.
+/// The slot that one thread has claimed goes to another key, and is then claimed again for the same key.
 #[test]
 fn an_insert_stalls_while_its_key_comes_and_goes() {
     Race::under("1/min")
-        .before(&[Check(0, 1), Check(OTHER, 1), Charge(4, 100), Charge(5, 100), Advance(60)])
+        .with_one_slot(Refuse)
         .thread(&[Check(KEY, 1)])
-        .thread(&[Check(KEY, 1), Advance(60), Check(KEY, 1)])
+        .thread(&[Check(KEY, 1), Advance(60), Check(OTHER, 1), Reset(OTHER), Check(KEY, 1)])
         .after(&[Peek(KEY), CountKeys])
         .with_stale_values(Some(1))
         .must_be_serializable();
@@ -194,6 +194,6 @@ fn a_key_past_its_home_is_found_while_a_neighbour_leaves() {
         .before(&[Check(0, 1), Check(OTHER, 1), Check(KEY, 2), Check(3, 1)])
         .thread(&[Reset(OTHER), Reset(3)])
         .thread(&[Check(KEY, 2), Check(KEY, 1)])
-        .after(&[Peek(KEY), CountKeys])
-        .must_be_serializable();
+        .after(&[Usage(KEY), CountKeys])
+        .must_give(&[Done, Done, Limited(60), Admitted, Used(3), Keys(2)]);
 }

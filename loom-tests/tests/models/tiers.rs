@@ -1,7 +1,7 @@
 //! Calls racing a change of tiers (D1, D2), and one another across the tiers' tables (T4).
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Done, Keys, Used};
+use crate::world::Answer::{Admitted, Done, Keys, Limited, Used};
 use crate::world::Call::*;
 use crate::world::Edit::*;
 use crate::world::{DEFAULT, KEY, OTHER};
@@ -55,8 +55,11 @@ fn a_charge_races_a_move_to_another_table() {
         .before(&[Check(KEY, 1), Advance(3600)])
         .thread(&[Check(KEY, 3)])
         .thread(&[InTier(PRO, KEY, 3)])
-        .after(&[Peek(KEY), CountKeys])
-        .must_be_serializable();
+        .after(&[Usage(KEY), CountKeys])
+        .holds(|answers, _| match answers {
+            [Admitted, Limited(_), Used(3), Keys(1)] | [Limited(_), Admitted, Used(3), Keys(1)] => {}
+            _ => panic!("{answers:?}"),
+        });
 }
 
 #[test]
