@@ -1,13 +1,14 @@
 //! For the loom models: loom's atomics, and two ways to keep a search of long calls within reach.
 //!
 //! A load that may return any older value multiplies the executions, so a race is first searched for
-//! its interleavings alone, with stale values hidden. And loom is shown only the atomics that some
-//! execution writes during the race: nothing can depend on when the others are read.
+//! its interleavings alone, with stale values hidden. And only the atomics that some execution writes
+//! during the race are steps at all: nothing can depend on when the others are read.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
 use std::sync::{Arc, atomic as plain};
 
 use loom::sync::atomic::{self, Ordering};
@@ -15,11 +16,12 @@ use loom::sync::atomic::{self, Ordering};
 // std's, which all threads of one model share.
 thread_local! {
     static IS_HIDING: Cell<bool> = const { Cell::new(false) };
-    static IS_RACING: Cell<bool> = const { Cell::new(false) };
+    /// What each step touches while stale values are hidden. There is one only during a race.
+    static TURN: RefCell<Option<Rc<atomic::AtomicU64>>> = const { RefCell::new(None) };
     /// The atomics that this execution has made.
     static MADE: Cell<usize> = const { Cell::new(0) };
-    /// The numbers of those that loom is shown.
-    static SHOWN: RefCell<BTreeSet<usize>> = const { RefCell::new(BTreeSet::new()) };
+    /// The numbers of those that some execution writes during the race.
+    static SHARED: RefCell<BTreeSet<usize>> = const { RefCell::new(BTreeSet::new()) };
     /// Whether this execution has written another, so that the search must start again.
     static IS_VOID: Cell<bool> = const { Cell::new(false) };
     static PAIRS: RefCell<Vec<[u64; 2]>> = const { RefCell::new(Vec::new()) };
@@ -34,7 +36,7 @@ pub fn search(
     let execution = Arc::new(execution);
     // For a deeper search.
     let deeper = std::env::var("LOOM_MAX_PREEMPTIONS").ok().and_then(|it| it.parse().ok());
-    SHOWN.take();
+    SHARED.take();
     // A shallow search finds most writes, and starts again at less cost.
     let searches = [(true, Some(1)), (true, deeper.or(Some(hidden))), (false, shown)];
     for (is_hiding, preemptions) in searches.into_iter().filter(|(_, bound)| bound.is_some()) {
@@ -56,7 +58,7 @@ fn search_once(
 ) -> std::thread::Result<()> {
     let execute = move || {
         IS_VOID.set(false);
-        IS_RACING.set(false);
+        TURN.take();
         MADE.set(0);
         PAIRS.set(vec![[0; 2]]);
         execution();
@@ -69,21 +71,32 @@ fn search_once(
 
 /// Runs `race`, which starts threads and joins them.
 pub fn racing<R>(race: impl FnOnce() -> R) -> R {
-    IS_RACING.set(true);
+    TURN.set(Some(Rc::default()));
     let result = race();
-    IS_RACING.set(false);
+    TURN.take();
     result
 }
 
-fn strongest_or(order: Ordering) -> Ordering {
-    if IS_HIDING.get() { Ordering::SeqCst } else { order }
+fn is_racing() -> bool {
+    TURN.with_borrow(Option::is_some)
+}
+
+/// Lets another thread go first. All steps touch one atomic, so loom tries every order within its
+/// bound. Left to tell which steps conflict, it misses some.
+fn step() {
+    if let Some(turn) = TURN.with_borrow(Clone::clone) {
+        turn.fetch_add(1, Ordering::SeqCst);
+    }
 }
 
 #[derive(Debug)]
 pub(crate) enum AtomicU64 {
-    Shown(atomic::AtomicU64),
+    /// A shared one, while stale values are shown.
+    Weak(atomic::AtomicU64),
+    /// A shared one, while they are hidden.
+    Shared(plain::AtomicU64),
     /// With its number.
-    Plain(plain::AtomicU64, usize),
+    Unshared(plain::AtomicU64, usize),
 }
 
 impl Default for AtomicU64 {
@@ -92,13 +105,17 @@ impl Default for AtomicU64 {
     }
 }
 
-macro_rules! write {
-    ($atomic:ident.$name:ident($($argument:expr),*)) => {
+macro_rules! access {
+    ($atomic:ident.$name:ident($($argument:expr),*), writes: $writes:literal) => {
         match $atomic {
-            Self::Shown(shown) => shown.$name($($argument),*),
-            Self::Plain(plain, number) => {
-                if IS_RACING.get() {
-                    SHOWN.with_borrow_mut(|shown| shown.insert(*number));
+            Self::Weak(weak) => weak.$name($($argument),*),
+            Self::Shared(plain) => {
+                step();
+                plain.$name($($argument),*)
+            }
+            Self::Unshared(plain, number) => {
+                if $writes && is_racing() {
+                    SHARED.with_borrow_mut(|shared| shared.insert(*number));
                     IS_VOID.set(true);
                 }
                 plain.$name($($argument),*)
@@ -110,7 +127,7 @@ macro_rules! write {
 macro_rules! read_modify_writes {
     ($($name:ident),*) => {$(
         pub(crate) fn $name(&self, value: u64, order: Ordering) -> u64 {
-            write!(self.$name(value, strongest_or(order)))
+            access!(self.$name(value, order), writes: true)
         }
     )*};
 }
@@ -118,19 +135,21 @@ macro_rules! read_modify_writes {
 impl AtomicU64 {
     pub(crate) fn new(value: u64) -> Self {
         let number = MADE.replace(MADE.get() + 1);
-        match IS_RACING.get() || SHOWN.with_borrow(|shown| shown.contains(&number)) {
-            true => Self::Shown(atomic::AtomicU64::new(value)),
-            false => Self::Plain(plain::AtomicU64::new(value), number),
+        if !is_racing() && !SHARED.with_borrow(|shared| shared.contains(&number)) {
+            Self::Unshared(value.into(), number)
+        } else if IS_HIDING.get() {
+            Self::Shared(value.into())
+        } else {
+            Self::Weak(atomic::AtomicU64::new(value))
         }
     }
 
     pub(crate) fn load(&self, order: Ordering) -> u64 {
-        match self {
-            // SeqCst: a read-modify-write that has no choice of value.
-            Self::Shown(shown) if IS_HIDING.get() => shown.fetch_add(0, Ordering::SeqCst),
-            Self::Shown(shown) => shown.load(order),
-            Self::Plain(plain, _) => plain.load(order),
-        }
+        access!(self.load(order), writes: false)
+    }
+
+    pub(crate) fn store(&self, value: u64, order: Ordering) {
+        access!(self.store(value, order), writes: true);
     }
 
     pub(crate) fn compare_exchange(
@@ -140,19 +159,10 @@ impl AtomicU64 {
         success: Ordering,
         failure: Ordering,
     ) -> Result<u64, u64> {
-        write!(self.compare_exchange(current, new, strongest_or(success), strongest_or(failure)))
+        access!(self.compare_exchange(current, new, success, failure), writes: true)
     }
 
     read_modify_writes!(fetch_add, fetch_sub, fetch_or, fetch_max);
-
-    pub(crate) fn store(&self, value: u64, order: Ordering) {
-        if IS_HIDING.get() {
-            // SeqCst: as in `load`.
-            write!(self.swap(value, Ordering::SeqCst));
-        } else {
-            write!(self.store(value, order));
-        }
-    }
 }
 
 pub(crate) struct AtomicPtr<T>(AtomicU64, PhantomData<plain::AtomicPtr<T>>);

@@ -130,7 +130,8 @@ fn the_limit_rises_as_a_waiter_joins() {
 fn the_limit_falls_after_a_call_has_left() {
     explore(2, |limit| {
         // Past its home bucket, the key gets no second attempt.
-        let [_zero, _other, permit] = [0, OTHER, KEY].map(|it| limit.try_enter(&placed(it)).unwrap());
+        let [_zero, _other, permit] =
+            [0, OTHER, KEY].map(|it| limit.try_enter(&placed(it)).unwrap());
         let lower = |limit: InFlight<u64>| {
             drop(permit);
             limit.set_limit(1);

@@ -50,7 +50,9 @@ impl Race {
     /// may then find that one busy, and be refused for lack of room.
     pub fn with_one_slot(self, when_full: WhenFull) -> Self {
         let debtors = [16, 17, 20, 22].map(|key| Call::Charge(key, 1_000));
-        Self { setup: Setup { when_full, ..self.setup }, is_crowded: true, ..self }.before(&debtors).before(&[Call::Reset(17)])
+        Self { setup: Setup { when_full, ..self.setup }, is_crowded: true, ..self }
+            .before(&debtors)
+            .before(&[Call::Reset(17)])
     }
 
     pub fn blocking_when_limited(self, seconds: u64) -> Self {

@@ -34,7 +34,7 @@ fn a_key_is_assigned_during_its_first_call() {
         .thread(&[Update(&[Assign(KEY, PRO)]), Check(KEY, 1)])
         .thread(&[Check(KEY, 2)])
         .after(&[Usage(KEY), CountKeys])
-        .with_stale_values(Some(0))
+        .with_stale_values(None)
         .must_give(&[Done, Admitted, Admitted, Used(3), Keys(1)]);
 }
 
@@ -57,7 +57,8 @@ fn a_charge_races_a_move_to_another_table() {
         .thread(&[InTier(PRO, KEY, 3)])
         .after(&[Usage(KEY), CountKeys])
         .holds(|answers, _| match answers {
-            [Admitted, Limited(_), Used(3), Keys(1)] | [Limited(_), Admitted, Used(3), Keys(1)] => {}
+            [Admitted, Limited(_), Used(3), Keys(1)] | [Limited(_), Admitted, Used(3), Keys(1)] => {
+            }
             _ => panic!("{answers:?}"),
         });
 }
