@@ -11,6 +11,7 @@ use crate::engine::refund::Lowering;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
+use crate::store::table::Change;
 
 impl Engine {
     /// Decides on the count as a check would, and brings the ledger up to that charge. The caller
@@ -24,6 +25,12 @@ impl Engine {
     ) -> Result<Decided, Stop> {
         let decided = self.decide_stored(account.count(plan), call)?;
         let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
+        #[cfg(feature = "shared")]
+        if self.is_shared() {
+            self.follow_shared_word(account, &found, false);
+            self.follow_shared_word(account, &before, true);
+            return Ok(decided);
+        }
         account.is_flagged = true;
         if plan.is_bucket() {
             let word = self.observe(account, found, wakeups);
@@ -80,10 +87,25 @@ impl Engine {
                 }
             });
         }
-        if let Some(refusal) = self.spare_waiters(account, (key, plan), &mut call, wakeups) {
+        #[cfg(feature = "shared")]
+        if let Request::Reserve { cost: cost @ 1.., patience } = call.request
+            && call.effect == Effect::Receipt
+            && plan.is_bucket()
+            && self.is_shared()
+        {
+            return self.reserve_shared(account, (key, plan), (cost, patience));
+        }
+        let refusal = match account.has_waiters() {
+            // The word holds the head's turn, and the next takes its own as soon as that has gone.
+            true if plan.is_bucket() && self.is_shared() => None,
+            true if plan.is_bucket() => self.spare_bucket_waiters(account, plan, call, wakeups)?,
+            true => self.spare_window_waiters(account, (key, plan), &mut call, wakeups),
+            false => None,
+        };
+        if let Some(refusal) = refusal {
             return Ok(Admitted::uncharged(key, plan, refusal));
         }
-        let Decided { mut decision, cost, time, before, after, .. } =
+        let decided @ Decided { mut decision, cost, time, before, after, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
         let mut site = Site::Nowhere;
         if call.charges() && cost > 0 && after.is_some() {
@@ -91,7 +113,9 @@ impl Engine {
             let (waiting, head) =
                 (account.waiting_cost(), account.queue.as_deref().and_then(Queue::head));
             site = match (call.effect, &mut account.ledger) {
-                (Effect::Receipt, Some(ledger)) if !decision.delay().is_zero() => {
+                (Effect::Receipt, Some(ledger))
+                    if !decision.delay().is_zero() || plan.is_bucket() && waiting > 0 =>
+                {
                     let (bucket, head) = (before.bucket(), head.map(|(head, _)| head));
                     let (ticket, start) =
                         ledger.reserve(new_ticket(), cost, (head, waiting), &bucket);
@@ -112,6 +136,8 @@ impl Engine {
                     Site::Count { time }
                 }
             };
+            let receipt = if let Site::Layer { serial, .. } = site { Some(serial) } else { None };
+            account.note_charge(receipt, &decided);
         }
         let is_plain_charge = matches!(call.request, Request::Charge(_));
         if after.is_some() && account.has_waiters() && (is_plain_charge || plan.is_bucket()) {
@@ -126,7 +152,8 @@ impl Engine {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
             match record.site {
                 Site::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
-                    account.layers().close(serial)
+                    account.layers().close(serial);
+                    account.opener.kept(serial);
                 }
                 _ => self.lower_in_account(account, Lowering::Refund(record, tokens), wakeups),
             }
@@ -140,6 +167,11 @@ impl Engine {
         lowering: Lowering<'_>,
         wakeups: &mut Wakeups,
     ) {
+        #[cfg(feature = "shared")]
+        if self.is_shared() {
+            self.lower_shared(account, lowering);
+            return self.serve_anew(account, wakeups);
+        }
         if !account.plan.is_bucket() {
             self.lower_window(account, lowering);
             return self.serve_anew(account, wakeups);
@@ -166,7 +198,7 @@ impl Engine {
         });
     }
 
-    fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
+    pub(super) fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
         let total = |account: &Account| {
             let peek = Call::with(Effect::Peek, Request::check(0));
             self.on_own_count(account, |count| self.decide_stored(count, peek))
@@ -174,12 +206,27 @@ impl Engine {
         };
         let before = total(account);
         account.layers().follow(before);
-        if let Lowering::Refund(ChargeRecord { site: Site::Layer { serial, .. }, .. }, tokens) =
-            &mut lowering
+        let mut reopens_at = None;
+        if let Lowering::Refund(record, tokens) = &mut lowering
+            && let Site::Layer { serial, .. } = &record.site
         {
+            match *tokens == record.cost {
+                true => reopens_at = account.opener.refunded(*serial),
+                false => account.opener.kept(*serial),
+            }
             *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
         }
         self.on_own_count(account, |count| self.lower_stored(count, lowering));
+        if let Some(time) = reopens_at {
+            self.on_own_count(account, |count| {
+                self.update_word(count, (0, None), &mut |found| match found.has_recovered() {
+                    true => Change::None,
+                    false => {
+                        found.put(found.plan.params.reopen_window(found.state, found.now, time))
+                    }
+                })
+            });
+        }
         let after = total(account);
         match lowering {
             Lowering::Credit(_) => account.layers().refill((before - after).max(0)),

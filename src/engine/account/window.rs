@@ -13,9 +13,6 @@ use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
 use crate::policy::Algorithm;
 
-/// No timer notices that the wall clock is set or the machine wakes, so the head looks each second.
-const LONGEST_CALENDAR_SLEEP: u64 = 1_000_000_000;
-
 fn ready_at(decision: &Decision, now: u64) -> Result<Option<u64>, Decision> {
     match decision.outcome() {
         Outcome::Allowed => Ok(Some(now)),
@@ -47,10 +44,14 @@ impl Engine {
             let peeked = self.peek_with_block(account, key, cost);
             return (!peeked.is_allowed()).then_some(Err(peeked)).ok_or(Stop::Outdated);
         }
-        let Decided { decision, time, after, .. } =
+        let decided @ Decided { decision, time, after, .. } =
             self.decide_locked(account, plan, Call::new(Request::check(cost)), wakeups)?;
         let site = match after.filter(|_| decision.is_allowed()) {
-            Some(_) => Site::Layer { serial: account.layers().push(cost.into()), time },
+            Some(_) => {
+                let serial = account.layers().push(cost.into());
+                account.note_charge(Some(serial), &decided);
+                Site::Layer { serial, time }
+            }
             None => Site::Nowhere,
         };
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) }.or_refusal())
@@ -62,7 +63,7 @@ impl Engine {
         {
             // Read first: a later reading would count the time in between twice.
             let (now, plan) = (self.clock.now(), self.plan(head.key));
-            let is_here = plan.salt == account.plan.salt;
+            let is_here = plan.salt == account.plan.salt && !(plan.lacks_id() && self.is_shared());
             let admitted = is_here.then(|| self.admit_waiter(account, &plan, &head, wakeups));
             let Some(queue) = &mut account.queue else { return };
             let ended = match admitted {
@@ -72,12 +73,7 @@ impl Engine {
                 Some(Ok(Ok(admitted))) => Ended::Admitted(admitted),
                 Some(Ok(Err(refusal))) => match ready_at(&refusal, now) {
                     Err(refusal) => Ended::Refused(refusal),
-                    Ok(due) if queue.hold_head(due, now, wakeups) => {
-                        if plan.params.algorithm.is_calendar() && self.clock.is_real() {
-                            queue.head_alarm = queue.head_alarm.min(now + LONGEST_CALENDAR_SLEEP);
-                        }
-                        return;
-                    }
+                    Ok(due) if queue.hold_head(due, now, wakeups) => return,
                     Ok(_) => continue,
                 },
             };
@@ -89,7 +85,7 @@ impl Engine {
     }
 
     /// Holds `call` to what delays no waiter. Returns its refusal if it cannot go now.
-    pub(super) fn spare_waiters(
+    pub(super) fn spare_window_waiters(
         &self,
         account: &mut Account,
         (key, plan): (Key, &Plan),
@@ -97,7 +93,6 @@ impl Engine {
         wakeups: &mut Wakeups,
     ) -> Option<Decision> {
         let (least, most) = match call.request {
-            _ if plan.is_bucket() || !account.has_waiters() => return None,
             Request::Take { least, most } => (least, most),
             Request::Reserve { cost, .. } => (cost, cost),
             Request::Charge(_) => return None,
@@ -124,7 +119,7 @@ impl Engine {
         let Some(queue) = account.queue.as_deref() else { return u64::MAX };
         let spare = self.on_own_count(account, |count| match count.plan.params.algorithm {
             Algorithm::SlidingLog => self.with_log(count, |log, now| {
-                let (mut spare, mut ahead) = (u64::MAX, 0u64);
+                let (mut spare, mut ahead, mut earliest) = (u64::MAX, 0u64, now);
                 for (_, waiter) in queue.waiters.iter() {
                     let params = count.plan.params.limited_by(&self.policy(waiter.key));
                     ahead = ahead.saturating_add(waiter.cost);
@@ -137,7 +132,10 @@ impl Engine {
                     else {
                         break;
                     };
-                    spare = spare.min(log.span(&params, turn).remaining().saturating_sub(ahead));
+                    // Under a higher limit it may fit sooner than those ahead of it go.
+                    earliest = earliest.max(turn);
+                    spare =
+                        spare.min(log.span(&params, earliest).remaining().saturating_sub(ahead));
                 }
                 spare
             }),
