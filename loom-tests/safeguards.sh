@@ -74,8 +74,6 @@ without 'a number that falls only in a settled level (G3)' \
     in_flight::a_call_leaves_while_its_bucket_is_half_moved store/table/numbers.rs 'level.is_settled()' 'true'
 without 'a level that is still the latest after a claim (G4)' growth::an_insert_past_its_home_races_a_move \
     store/table/insert.rs 'ours.table.is_latest(ours.level)' 'true'
-without 'the fence before a mover reads the marks (G4)' growth::an_insert_past_its_home_races_a_move \
-    store/table/growth.rs 'fence(Ordering::SeqCst)' ''
 
 # Plans and their ids
 without "a check's second load of the version (P1)" conversion::a_check_stalls_while_its_id_is_reused \

@@ -81,8 +81,8 @@ fn is_racing() -> bool {
     TURN.with_borrow(Option::is_some)
 }
 
-/// Lets another thread go first. All steps touch one atomic, so loom tries every order within its
-/// bound. Left to tell which steps conflict, it misses some.
+/// Lets another thread go first. All steps touch one atomic, so loom prunes none of the orders
+/// within its bound.
 fn step() {
     if let Some(turn) = TURN.with_borrow(Clone::clone) {
         turn.fetch_add(1, Ordering::SeqCst);

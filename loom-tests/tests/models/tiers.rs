@@ -102,9 +102,10 @@ fn a_key_is_assigned_as_the_default_changes() {
         .with_tiers(&[("closed", "blocked")])
         .before(&[Check(KEY, 1)])
         .thread(&[Update(&[Assign(KEY, DEFAULT), SetDefault("closed")])])
-        .thread(&[Check(KEY, 1)])
+        // Unlike a check, this call looks its plan up only once.
+        .thread(&[Acquire(KEY, 1)])
         .with_stale_values(None)
-        .must_give(&[Done, Admitted]);
+        .must_give(&[Done, Done]);
 }
 
 /// The key never has the policy that takes the place of its own.
