@@ -1,4 +1,4 @@
-//! A rate limiter for latency-critical servers: lock-free, exact, and fixed in memory.
+//! A rate limiter that is exact and lock-free, and needs no sizing or cleaning up.
 //!
 //! ```
 //! use dripgate::Limiter;
@@ -10,26 +10,29 @@
 //! # Ok::<(), dripgate::Error>(())
 //! ```
 //!
-//! | to | start at | feature |
-//! |---|---|---|
-//! | choose an algorithm and a rate | [`Policy`] | |
-//! | limit each key, or everything together | [`Limiter`], [`DirectLimiter`] | |
-//! | keep a limit's state in your own struct | [`Meter`] | |
-//! | correct a cost afterwards | [`Receipt`] | |
-//! | wait for a turn | [`Wait`] | `tokio` or `any-runtime` to `.await` |
-//! | combine limits | [`check_all`] | |
-//! | cap calls in flight | [`InFlight`] | |
-//! | ban a key for a time | [`Limiter::block_for`] | |
-//! | test without sleeping | [`ManualClock`] | |
-//! | give keys different limits | `TieredLimiter` | `tiers`; `serde` for a config file |
-//! | count by calendar months or local days | [`Policy`] | `calendar` |
-//! | keep usage across a restart | `Saveable` | `save` |
-//! | pace bytes, streams and sinks | [`pace`] | `tokio` or `futures` if async |
-//! | call an API that has limits | `client::ThrottleLayer` | `reqwest` or `client` |
-//! | protect an HTTP or gRPC server | `http::RateLimitLayer` | `axum`, `actix-web`, `tonic` or `tower`; `metrics` |
-//! | share a limit among instances | [`fleet`] | `redis` or `redis-tls` for a server |
+//! A [`Policy`] says how much is allowed. A [`Limiter`] enforces it for each key, and a
+//! [`DirectLimiter`] for all callers together. Each call returns a [`Decision`].
 //!
-//! No feature is on by default. The manual is the package's `README.md` and `docs/`.
+//! [The tutorial](guide::tutorial) grows this example into a gateway with plans, and
+//! [the manual](guide) has a page for each job.
+//!
+//! # Features
+//!
+//! No feature is on by default.
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `axum`, `actix-web`, `tonic`, `tower` | [middleware for servers](guide::http) |
+//! | `reqwest`, `client` | [middleware for clients](guide::clients) |
+//! | `tokio`, `any-runtime` | `.await` on a [`Wait`] |
+//! | `tokio`, `futures` | [pacing](guide::streams) of async streams |
+//! | `calendar` | [months, billing days and time zones](guide::policy_text#calendar-windows) |
+//! | `tiers`, `serde` | [named plans](guide::plans), and [files of them](guide::tier_files) |
+//! | `shared` | [one limit for the processes of a host](guide::shared) |
+//! | `redis`, `redis-tls` | [one limit for many hosts](guide::fleet) |
+//! | `save` | [saving and restoring usage](guide::saving) |
+//! | `metrics`, `tracing` | counters and events for monitoring |
+//! | `cli` | the `dripgate` command, which can [replay a log](guide::replay) |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -51,6 +54,9 @@ mod sync;
 #[cfg(feature = "client")]
 pub mod client;
 pub mod fleet;
+// Its examples need servers and clients, so `integration-tests` runs them.
+#[cfg(all(doc, not(doctest)))]
+pub mod guide;
 #[cfg(feature = "tower")]
 pub mod http;
 pub mod pace;

@@ -7,7 +7,6 @@ mod buckets;
 mod calendar;
 mod changes;
 mod extremes;
-mod figure;
 mod full_table;
 #[cfg(feature = "tokio")]
 mod giving_up;
