@@ -19,7 +19,7 @@ macro_rules! operations {
         }
 
         /// [`check_n`](Self::check_n) at a time that the caller already has, which saves reading
-        /// the clock. Take `now` from [`now`](Self::now), once per turn of an event loop. For a
+        /// the clock. Take `now` from [`now`](crate::Limiter::now), once per turn of an event loop. For a
         /// time that counts from elsewhere, give the limiter [that clock](crate::Clock::from_fn):
         /// the default one ignores such a time, and is read as usual.
         ///
