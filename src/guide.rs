@@ -30,6 +30,7 @@ pages! {
     http_responses: "http-responses.md",
     in_flight_and_blocks: "in-flight-and-blocks.md",
     memory: "memory.md",
+    monitoring: "monitoring.md",
     performance: "performance.md" + "performance.svg",
     plans: "plans.md",
     policy_text: "policy-text.md",

@@ -31,7 +31,7 @@
 //! | `shared` | [one limit for the processes of a host](guide::shared) |
 //! | `redis`, `redis-tls` | [one limit for many hosts](guide::fleet) |
 //! | `save` | [saving and restoring usage](guide::saving) |
-//! | `metrics`, `tracing` | counters and events for monitoring |
+//! | `metrics`, `tracing` | [counters and events](guide::monitoring) |
 //! | `cli` | the `dripgate` command, which can [replay a log](guide::replay) |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -50,6 +50,7 @@ mod policy;
 mod save;
 mod store;
 mod sync;
+mod trace;
 
 #[cfg(feature = "client")]
 pub mod client;
