@@ -6,11 +6,14 @@ mod buckets;
 #[cfg(feature = "calendar")]
 mod calendar;
 mod changes;
+#[cfg(feature = "tokio")]
+mod checks_and_waiters;
 mod extremes;
 mod full_table;
 #[cfg(feature = "tokio")]
 mod giving_up;
 mod groups;
+mod growth;
 mod in_flight;
 mod log_memory;
 mod meters;
@@ -27,6 +30,7 @@ mod task;
 mod threads;
 #[cfg(all(feature = "tiers", feature = "serde"))]
 mod tiers;
+mod under;
 mod usage;
 mod waiting;
 mod windows;
