@@ -59,7 +59,7 @@ async fn tiers_apply_and_no_key_shares_an_addresss_budget() {
     assert_eq!(get(&listed, "/", Some("invented")).await.0, 200);
     assert_eq!(get(&listed, "/", Some("another")).await.0, 429);
     // Part of the stored format: the second half of the address's SHA-256.
-    let stand_in = "dripgate:v1:{cd4fcffce57ab23518e3561ff0fe76b9}:api:free:b";
+    let stand_in = "dripgate:v1:{cd4fcffce57ab23518e3561ff0fe76b9}:api:b";
     assert!(server.keys().iter().any(|key| key == stand_in));
     assert!(limiter.check(CLIENT).await.is_allowed());
 
@@ -186,4 +186,35 @@ async fn the_fifth_failure_locks_every_instance_for_fifteen_minutes() {
     assert_eq!(get(&login, "/", None).await, (429, r#""login";r=0;t=60"#.into()));
     clock.advance(MINUTE);
     assert_eq!(get(&login, "/", None).await.0, 200);
+}
+
+#[tokio::test]
+async fn a_dry_run_on_the_server_follows_the_enforced_rules() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let store = store_on(&server, &clock).await;
+    let [real, tried] = [("real", "9/h"), ("tried", "6/h")]
+        .map(|(name, text)| RedisLimiter::<AddressKey>::new(&store, name, policy(text)).unwrap());
+    let layer = RateLimitLayer::new(Rule::by_address(tried.clone()).dry_run(true))
+        .and(real.clone())
+        .cost(|_| 4)
+        .settle_by_response(|_, _| Some(3));
+    let client = AddressKey::new(CLIENT.parse().unwrap());
+    assert_eq!(get(&layer, "/", None).await, (200, r#""real";r=6;t=2400"#.into()));
+    while (real.peek(&client).await.remaining(), tried.peek(&client).await.remaining()) != (6, 3) {
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(get(&layer, "/", None).await, (200, r#""real";r=3;t=1200"#.into()));
+    assert_eq!(tried.peek(&client).await.remaining(), 3);
+}
+
+#[tokio::test]
+async fn a_rule_takes_its_policy_from_the_request() {
+    let (server, clock) = (Server::start(), ManualClock::new());
+    let limiter = crate::limiter(&store_on(&server, &clock).await, "api", "1/h");
+    let rule = Rule::by_header(limiter.clone(), API_KEY).under(|_| Some(policy("3/h")));
+    let layer = RateLimitLayer::new(rule);
+    for status in [200, 200, 200, 429] {
+        assert_eq!(get(&layer, "/", Some("alice")).await.0, status);
+    }
+    assert_eq!(limiter.peek("alice").await.used(), 3);
 }

@@ -76,7 +76,7 @@ impl ScriptPolicy {
         Ok(Some(Self { kind, capacity, period, rate, calendar: (0, 0) }))
     }
 
-    /// Enough of a policy to read or lower a value of this shape. A bucket keeps its stored rate.
+    /// Enough of a policy to lower a value of this shape. A bucket keeps its stored rate.
     pub(crate) fn of_shape(shape: &str) -> Option<Self> {
         let (letter, rest) = shape.split_at_checked(1)?;
         let kind = LETTERS.iter().position(|it| [*it] == letter.as_bytes())? as u8 + 1;

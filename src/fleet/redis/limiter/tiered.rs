@@ -1,27 +1,25 @@
 //! Shared limits that differ by key.
 
-mod update;
-
+use std::borrow::Borrow;
 use std::fmt;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use arc_swap::ArcSwap;
-
+use super::builder::RedisBuilder;
 use super::context::LimiterContext;
-use super::fleet_policy::{FleetPolicy, PolicyUpdate};
+use super::group::RedisLimit;
 use super::key_limit::KeyLimit;
+use super::local::{IfIncompatible, Local, TierUpdate};
 use super::operations::operations;
-use super::{RedisBuilder, RedisLimit, RedisReceipt, RedisWait};
+use super::receipt::RedisReceipt;
+use super::wait::RedisWait;
 use crate::decision::Decision;
 use crate::error::Error;
 use crate::fleet::StableKey;
 use crate::fleet::redis::connection::RedisStore;
-use crate::fleet::redis::wire::names::Tag;
-use crate::limiter::tiers::routes::{IfIncompatible, Routes};
-use crate::limiter::tiers::{TieredLimiter, Tiers};
+use crate::fleet::redis::wire::ScriptPolicy;
 use crate::policy::Policy;
-use update::{local_shares, shapes_of};
+use crate::{StagedTiers, TieredLimiter, Tiers, Under};
 
 /// [`TieredLimiter`] with its counts on a server. Clones are cheap and share their state.
 ///
@@ -43,28 +41,22 @@ use update::{local_shares, shapes_of};
 /// Each instance holds its own copy of the tiers. A tier's table settings apply to its local
 /// share. `blocked` never asks the server, and `unlimited` asks only about blocks.
 pub struct RedisTieredLimiter<K: ToOwned + ?Sized> {
-    pub(super) context: Arc<LimiterContext>,
-    pub(super) routes: Arc<ArcSwap<FleetRoutes<K>>>,
-    pub(super) local: Option<TieredLimiter<K>>,
-    /// Whatever the tiers say.
-    keep_usage: bool,
-    /// Routes that a call was still reading when they were replaced, for a later update to free.
-    /// Locked by updates only.
-    retired: Arc<Mutex<Vec<Arc<FleetRoutes<K>>>>>,
+    context: Arc<LimiterContext>,
+    pub(super) local: TieredLimiter<K>,
 }
 
-type FleetRoutes<K> = Routes<<K as ToOwned>::Owned, FleetPolicy>;
+impl<K: ToOwned + ?Sized> RedisTieredLimiter<K> {
+    pub(super) fn context(&self) -> &Arc<LimiterContext> {
+        &self.context
+    }
+}
 
 impl<K> RedisBuilder<RedisTieredLimiter<K>, Tiers<K::Owned>>
 where
     K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized,
 {
-    /// Makes what a key has used follow it through every change of tiers, as
-    /// [`TieredBuilder::keep_usage`](crate::TieredBuilder::keep_usage) does, and as
-    /// `keep_usage = true` does in a file.
-    ///
-    /// The server then keeps no count for each tier. So usage also follows a restart with another
-    /// file and a tier that the caller names, and instances need not agree on when a key moves.
+    /// Makes what a key has used follow it to another tier even if the tiers say
+    /// `keep_usage = false`. Otherwise it does so already.
     pub fn keep_usage(mut self) -> Self {
         self.keep_usage = true;
         self
@@ -73,18 +65,14 @@ where
     /// Makes the limiter, without a round trip. Fails on a bad setting, a name that is no tier's,
     /// or a policy that the server's scripts cannot keep exactly.
     pub fn build(self) -> Result<RedisTieredLimiter<K>, Error> {
-        let keep_usage = self.keep_usage;
-        let (context, tiers) = self.finish()?;
-        let shares = local_shares(&context, &tiers, context.instances(), keep_usage)?;
-        let shares = TieredLimiter::builder(shares).name(&context.name);
-        let mut update = PolicyUpdate::new(IfIncompatible::Fail);
-        let shapes = shapes_of(&tiers);
-        let routes = Routes::plan(tiers, &context.hasher, None, &mut update)?;
-        update.carry_out();
-        context.set_keeping(keep_usage || routes.keep_usage, shapes);
-        let local = context.local_clock().map(|clock| shares.clock(clock).build()).transpose()?;
-        let (routes, retired) = (ArcSwap::from_pointee(routes).into(), Arc::default());
-        Ok(RedisTieredLimiter { context, routes, local, keep_usage, retired })
+        self.limits.map_policies(|policy| ScriptPolicy::of(policy).map(|_| policy))?;
+        let builder = TieredLimiter::builder(self.limits.clone()).name(&self.name);
+        let builder = if self.keep_usage { builder.keep_usage() } else { builder };
+        let builder = builder.clock(self.store.context().clock.clone());
+        let (lookup, local) = Local::tiered(builder, self.block_when_limited)?;
+        let context = self.finish(lookup)?;
+        context.add_shapes(self.limits.iter().map(|(name, tier)| (Some(name), tier.policy())));
+        Ok(RedisTieredLimiter { context, local })
     }
 }
 
@@ -110,7 +98,7 @@ where
         RedisBuilder::new(store, name.into(), tiers)
     }
 
-    operations!();
+    operations!(credit_any);
 
     /// This key's limit, to check together with others in [`check_all`](crate::fleet::check_all).
     pub fn limit(&self, key: &K) -> RedisLimit<'_> {
@@ -119,17 +107,91 @@ where
 
     /// The same calls, in a tier that the caller chooses, as in [`TieredLimiter::in_tier`].
     pub fn in_tier<'t>(&self, tier: &'t str) -> RedisInTier<'_, 't, K> {
+        crate::trace::named_tier(&self.local, tier);
         RedisInTier { limiter: self, tier }
+    }
+
+    /// The same calls under `policy`, as in [`RedisLimiter::under`](super::RedisLimiter::under).
+    /// A key that has a policy of its own keeps that, so a blocked key stays blocked.
+    pub fn under(&self, policy: Policy) -> Under<'_, Self> {
+        Under { limiter: self, limit: policy }
+    }
+
+    /// A copy of the tiers in force.
+    pub fn tiers(&self) -> Tiers<K::Owned> {
+        self.local.tiers()
+    }
+
+    /// Puts `tiers` in force in this instance, as
+    /// [`TieredLimiter::set_tiers`](crate::TieredLimiter::set_tiers) does.
+    pub fn set_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
+        self.prepare(IfIncompatible::Fail, |_| tiers).map(|commit| commit())
+    }
+
+    /// [`set_tiers`](Self::set_tiers) on an edited copy of the tiers in force, with no other
+    /// update in between. Assigning a key takes the same time however many are listed.
+    pub fn update_tiers(&self, edit: impl FnOnce(&mut Tiers<K::Owned>)) -> Result<(), Error> {
+        let prepared = self.prepare(IfIncompatible::Fail, |current| {
+            let mut tiers = current.clone();
+            edit(&mut tiers);
+            tiers
+        });
+        prepared.map(|commit| commit())
+    }
+
+    /// [`set_tiers`](Self::set_tiers), but a tier may change its shape, and its keys then have
+    /// another count. `keep_usage` may change too, and each key takes its count along at its next
+    /// call.
+    pub fn replace_tiers(&self, tiers: Tiers<K::Owned>) -> Result<(), Error> {
+        self.prepare(IfIncompatible::Reset, |_| tiers).map(|commit| commit())
+    }
+
+    /// [`set_tiers`](Self::set_tiers), to be done together with other limiters' by
+    /// [`set_all_tiers`](crate::set_all_tiers).
+    pub fn stage_tiers(&self, tiers: Tiers<K::Owned>) -> StagedTiers<'_> {
+        let address = Arc::as_ptr(&self.context).addr();
+        StagedTiers::new(address, self.name(), || self.prepare(IfIncompatible::Fail, |_| tiers))
+    }
+
+    /// Does all that can fail, and returns the rest. No other update begins meanwhile.
+    fn prepare(
+        &self,
+        if_incompatible: IfIncompatible,
+        next: impl FnOnce(&Tiers<K::Owned>) -> Tiers<K::Owned>,
+    ) -> Result<Box<dyn FnOnce() + '_>, Error> {
+        let update = TierUpdate::prepare(&self.local, if_incompatible, next)?;
+        let of_tiers = update.tiers().iter().map(|(_, tier)| tier.policy());
+        for policy in of_tiers.chain(update.moved_keys().filter_map(|(_, own)| own)) {
+            ScriptPolicy::of(policy)?;
+        }
+        Ok(Box::new(move || {
+            self.context
+                .add_shapes(update.tiers().iter().map(|(name, tier)| (Some(name), tier.policy())));
+            let moved: Vec<_> =
+                update.moved_keys().map(|(key, _)| self.key_limit(key.borrow())).collect();
+            update.commit();
+            moved.into_iter().for_each(KeyLimit::follow_assignment);
+        }))
+    }
+
+    /// See [`RedisLimiter::instances`](super::RedisLimiter::instances).
+    pub fn instances(&self) -> u32 {
+        self.context.instances() as u32
+    }
+
+    /// Changes [`instances`](RedisBuilder::instances). Fails on 0.
+    pub fn set_instances(&self, instances: u32) -> Result<(), Error> {
+        self.context.set_instances(instances)
     }
 
     /// Whether the key is assigned a tier or a policy, instead of falling to the default.
     pub fn is_assigned(&self, key: &K) -> bool {
-        self.routes.load().listed(self.context.hasher.hash_one(key), key).is_some()
+        self.local.is_assigned(key)
     }
 
     /// The policy in force for the key.
     pub fn policy(&self, key: &K) -> Policy {
-        self.key_limit(key).policy()
+        self.local.policy(key)
     }
 
     /// The name given to the builder.
@@ -140,35 +202,23 @@ where
     /// Moves what the key has used from one tier to another, as [`TieredLimiter::move_key`] does.
     /// Every instance may call it. Fails on a name that is no tier's, or if the server is away.
     pub async fn move_key(&self, key: &K, from: &str, to: &str) -> Result<(), Error> {
-        [from, to].into_iter().try_for_each(|name| self.routes.load().tier(name).map(drop))?;
+        let tiers = self.tiers();
+        [from, to].into_iter().try_for_each(|name| tiers.must_have(name, "the"))?;
+        drop(tiers);
         let [old, new] = [from, to].map(|tier| self.key_limit_in(Some(tier), key));
         // A policy of its own takes the place of both.
-        if Arc::ptr_eq(&old.fleet_policy, &new.fleet_policy) {
+        if old.plan == new.plan {
             return Ok(());
         }
-        if let Some(local) = &self.local {
-            self.context.arrears.freeze();
-            local.move_key(key, from, to)?;
-        }
-        new.take_over(&old).await
+        new.move_from(&old).await
     }
 
     fn key_limit(&self, key: &K) -> KeyLimit {
         self.key_limit_in(None, key)
     }
 
-    pub(super) fn key_limit_in(&self, tier: Option<&str>, key: &K) -> KeyLimit {
-        let (routes, hash) = (self.routes.load(), self.context.hasher.hash_one(key));
-        let share = |local: &TieredLimiter<K>| {
-            local.route_in(tier, key, |engine, hash| (engine.clone(), hash))
-        };
-        KeyLimit {
-            context: self.context.clone(),
-            fleet_policy: routes.choose(routes.listed(hash, key), tier).clone(),
-            local: self.local.as_ref().map(share),
-            hash,
-            tag: Tag::of(key),
-        }
+    fn key_limit_in(&self, tier: Option<&str>, key: &K) -> KeyLimit {
+        KeyLimit::new(&self.context, key, |hash| self.context.local.plan(hash, tier))
     }
 
     /// A key's lease depends on its tier, so its `KeyLimit` looks for it.
@@ -206,13 +256,7 @@ where
 
 impl<K: ToOwned + ?Sized> Clone for RedisTieredLimiter<K> {
     fn clone(&self) -> Self {
-        Self {
-            context: self.context.clone(),
-            routes: self.routes.clone(),
-            local: self.local.clone(),
-            keep_usage: self.keep_usage,
-            retired: self.retired.clone(),
-        }
+        Self { context: self.context.clone(), local: self.local.clone() }
     }
 }
 
