@@ -352,6 +352,10 @@ impl Table {
                 Ok(Some(twin)) => twin.cancel(key),
                 Err(()) => {
                     ours.cancel(key);
+                    #[cfg(feature = "shared")]
+                    if !self.memory.is_heap() {
+                        ours.level.mend_marks(key);
+                    }
                     return None;
                 }
             }

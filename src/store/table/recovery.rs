@@ -1,6 +1,6 @@
-//! What a shared file needs of a table, to bring it through a reboot.
+//! What a shared file needs of a table, to bring it through a reboot or damage.
 
-use super::level::Found;
+use super::level::{Found, Level, Search};
 use super::{Entry, Table};
 
 impl Table {
@@ -20,5 +20,23 @@ impl Table {
             slots.0.iter().map(move |it| Found { seen: it.read_halves(), line })
         });
         Some(slots.filter(|it| it.seen.is_live()).map(|it| (level.key_of(&it), it.seen.entry())))
+    }
+}
+
+impl Level {
+    /// Counts a slot of the key that damaged marks hide (T3). An insert would otherwise find it by
+    /// its own marks, take those back, and start again for ever. A count too many only costs time.
+    #[cold]
+    pub(super) fn mend_marks(&self, key: u64) {
+        let slot_in = |line: usize| {
+            Some(Found { seen: self.lines().get(line)?.search(key).0.next()?.read(), line })
+        };
+        if let Some(found) = self.path(key).flat_map(|first| [first, first ^ 1]).find_map(slot_in)
+            && found.seen.tag.is_for(key)
+            && matches!(self.search(key, None), Search::Absent { pending: None, .. })
+            && found.seen.is_unchanged()
+        {
+            self.count_overflow(key, found.line, 1);
+        }
     }
 }
