@@ -30,7 +30,7 @@ pub(super) fn unless_saveable(
 impl<K: StableKey + ?Sized> Builder<Limiter<K>> {
     /// Keeps the counts and blocks in the file at `path`, which is created if there is none. Every
     /// process on this host that opens it shares them, as threads share a limiter, and they outlast
-    /// a crash or a reboot. It needs Linux.
+    /// a crash or a reboot. It needs Linux, on x86-64 or AArch64.
     ///
     /// ```
     /// use dripgate::Limiter;

@@ -97,6 +97,8 @@ impl SharedFile {
         if self.header().is_announced(index) {
             return Ok(table);
         }
+        // Another process may have listed its arrays, and not yet have flushed that (S3).
+        self.listed(Some(index), TABLES, "tables")?;
         // SeqCst: an insert elsewhere that misses this has published its claim before any here (T4).
         self.header().announced[index / 64].fetch_or(1 << (index % 64), SeqCst);
         self.listed(Some(index), TABLES, "tables").map(|_| table)

@@ -60,7 +60,7 @@ impl Checked {
         before.ok().map(|word| word >> CHECK_BITS)
     }
 
-    fn is_intact(&self) -> bool {
+    pub(super) fn is_intact(&self) -> bool {
         let word = self.0.load(SeqCst);
         word == 0 || word == with_check(word >> CHECK_BITS)
     }
@@ -190,48 +190,5 @@ impl Header {
     pub(super) fn is_announced(&self, table: usize) -> bool {
         // SeqCst: as for `Checked`.
         self.announced[table / 64].load(SeqCst) >> (table % 64) & 1 == 1
-    }
-
-    /// The part that is damaged, if any is. Other processes may be adding to each.
-    pub(super) fn damaged_part(&self) -> Option<&'static str> {
-        let sizes = [&self.reserved_pages, &self.allocated_pages];
-        let others = [&self.latest_time, &self.own_policy, &self.records_used];
-        if !sizes.iter().all(|it| it.get().is_some_and(|pages| pages >= HEADER_BYTES / PAGE))
-            || !sizes.into_iter().chain(others).chain(&self.tiers).all(Checked::is_intact)
-        {
-            return Some("header");
-        }
-        let has_record = |number: u64| self.records.get(number as usize)?.read();
-        let is_policy =
-            |it: &Checked| it.is_intact() && it.get().is_none_or(|it| has_record(it).is_some());
-        let own = self.own_policy.get().map(|own| self.policies.get(own as usize));
-        if own.is_some_and(|own| own.and_then(Checked::get).is_none())
-            || !self.policies.iter().all(is_policy)
-        {
-            return Some("list of policies");
-        }
-        (!self.tables_are_intact()).then_some("list of tables")
-    }
-
-    fn tables_are_intact(&self) -> bool {
-        let allocated = self.allocated_pages.get().unwrap_or(0);
-        let mut is_end_known = allocated == HEADER_BYTES / PAGE;
-        for (index, table) in self.tables.iter().enumerate() {
-            let is_announced = self.is_announced(index);
-            let first_words = [&table.purpose].into_iter().chain(&table.arrays[..4]);
-            let words = [&table.purpose, &table.flushed_level].into_iter().chain(&table.arrays);
-            if is_announced && !{ first_words }.all(|word| word.get().is_some())
-                || !{ words }.all(Checked::is_intact)
-            {
-                return false;
-            }
-            for extent in table.arrays.iter().filter_map(Checked::get).map(Extent::from_number) {
-                is_end_known |= extent.end() == allocated;
-                if extent.start < HEADER_BYTES / PAGE || extent.end() > Extent::LAST_END {
-                    return false;
-                }
-            }
-        }
-        is_end_known
     }
 }

@@ -7,6 +7,7 @@
 //!   it, and stays listed. So after a power cut every slot that reached the disk can be read.
 
 mod catalog;
+mod damage;
 mod header;
 mod open;
 pub(crate) mod system;
@@ -55,7 +56,9 @@ impl SharedFile {
     }
 
     fn io_error(&self, action: &str, cause: &io::Error) -> Error {
-        Error::new(ErrorKind::Io, format!("cannot {action} {:?}: {cause}", self.path))
+        let is_damage = cause.kind() == io::ErrorKind::InvalidData;
+        let kind = if is_damage { ErrorKind::InvalidSharedFile } else { ErrorKind::Io };
+        Error::new(kind, format!("cannot {action} {:?}: {cause}", self.path))
     }
 
     /// The time that all processes of this boot agree on.
@@ -173,8 +176,10 @@ impl SharedFile {
     }
 
     /// For a process that is done with the file.
-    pub(crate) fn close(&self) {
+    pub(crate) fn close(self: &Arc<Self>) {
         self.note_time();
+        // Whoever began a growth may have died before it was on the disk.
+        self.flush_growth();
         let flushers = std::mem::take(&mut *unpoisoned(self.flushers.lock()));
         for flusher in flushers {
             _ = flusher.join();

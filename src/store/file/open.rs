@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::SystemTime;
 
 use memmap2::MmapOptions;
+use tempfile::TempPath;
 
 use super::header::{HEADER_BYTES, Header, Identity, MAGIC, PAGE, VERSION};
 use super::{SharedFile, system};
@@ -42,8 +43,25 @@ fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
 }
 
-fn sync_directory_of(path: &Path) -> io::Result<()> {
-    File::open(directory_of(path))?.sync_all()
+/// Brings the file's name to the disk. Whoever gave it the name may have died before doing so.
+fn sync_name(path: &Path) -> io::Result<()> {
+    match File::open(directory_of(&fs::canonicalize(path)?)) {
+        // A user who has been given only the file leaves this to its owner.
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+        directory => directory?.sync_all(),
+    }
+}
+
+/// A new file beside `path`. Some file systems, as a container's before Linux 6.10, have no files
+/// without a name. There it has a temporary one until that is dropped.
+fn draft_beside(path: &Path) -> io::Result<(File, Option<TempPath>)> {
+    match system::unnamed_file(directory_of(path)) {
+        Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+            let (file, name) = tempfile::NamedTempFile::new_in(directory_of(path))?.into_parts();
+            Ok((file, Some(name)))
+        }
+        file => Ok((file?, None)),
+    }
 }
 
 fn random() -> io::Result<u64> {
@@ -67,8 +85,11 @@ impl SharedFile {
         let open = || {
             let boot = system::boot()?;
             for _ in 0..ATTEMPTS {
-                match Self::existing(path) {
-                    Ok(file) if file.identity.boot == boot => return Ok(file),
+                match Self::existing(path, boot) {
+                    Ok(file) if file.identity.boot == boot => {
+                        sync_name(path)?;
+                        return Ok(file);
+                    }
                     Ok(file) => file.replace(boot, &recover)?,
                     Err(Failure::Io(cause))
                         if cause.kind() == io::ErrorKind::NotFound
@@ -93,14 +114,14 @@ impl SharedFile {
         })
     }
 
-    fn existing(path: &Path) -> Result<Arc<Self>, Failure> {
+    fn existing(path: &Path, boot: u64) -> Result<Arc<Self>, Failure> {
         let invalid = |cause: &str| Failure::Invalid(cause.into());
         if !fs::metadata(path)?.is_file() {
             return Err(invalid("is not a regular file"));
         }
         let (file, mut start) = (File::options().read(true).write(true).open(path)?, Vec::new());
         (&file).take(16).read_to_end(&mut start)?;
-        let cut_short = |due: u64| -> Result<(), Failure> {
+        let cut_short = |file: &File, due: u64| -> Result<(), Failure> {
             let length = file.metadata()?.len();
             let cause = || format!("is cut short: it has {length} bytes of at least {due}");
             (length >= due).then_some(()).ok_or_else(|| Failure::Invalid(cause()))
@@ -116,7 +137,7 @@ impl SharedFile {
                             format!("has version {version}, and this dripgate reads {VERSION}");
                         return Err(invalid(&format!("{cause}, so it is newer or damaged")));
                     }
-                    _ => cut_short(HEADER_BYTES)?,
+                    _ => cut_short(&file, HEADER_BYTES)?,
                 }
             }
             _ => return Err(invalid("is not a shared table of dripgate's")),
@@ -124,14 +145,24 @@ impl SharedFile {
         let header = map_header(&file)?;
         let damaged = |part| invalid(&format!("is damaged in its {part}"));
         let identity = header[0].identity().ok_or_else(|| damaged("header"))?;
-        header[0].damaged_part().map_or(Ok(()), |part| Err(damaged(part)))?;
-        cut_short(header[0].allocated_pages.get().unwrap_or(0).saturating_mul(PAGE))?;
-        Ok(Self::new(path, file, header, identity))
+        let shared = Self::new(path, file, header, identity);
+        shared.damaged_part(identity.boot == boot).map_or(Ok(()), |part| Err(damaged(part)))?;
+        let pages = shared.header().allocated_pages.get().unwrap_or(0);
+        cut_short(&shared.file, pages.saturating_mul(PAGE))?;
+        if identity.boot == boot && !shared.levels_are_intact().map_err(Failure::Other)? {
+            return Err(damaged("tables"));
+        }
+        Ok(shared)
     }
 
-    /// A file that has no name yet (S1). Its clock starts at the wall clock, or at `earliest`.
-    fn unnamed(path: &Path, seed: [u64; 8], boot: u64, earliest: u64) -> io::Result<Arc<Self>> {
-        let file = system::unnamed_file(directory_of(path))?;
+    /// Fills a file that is not yet at `path` (S1). Its clock starts at the wall clock, or at `earliest`.
+    fn blank(
+        path: &Path,
+        file: File,
+        seed: [u64; 8],
+        boot: u64,
+        earliest: u64,
+    ) -> io::Result<Arc<Self>> {
         let now = nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()).max(earliest);
         let identity = Identity { seed, boot, clock_offset: now.wrapping_sub(system::monotonic()) };
         let header = map_header(&file)?;
@@ -143,11 +174,12 @@ impl SharedFile {
     fn create(path: &Path, boot: u64) -> io::Result<()> {
         let mut seed = [0; 8];
         seed.iter_mut().try_for_each(|word| random().map(|drawn| *word = drawn))?;
-        let new = Self::unnamed(path, seed, boot, 0)?;
+        let (file, _name) = draft_beside(path)?;
+        let new = Self::blank(path, file, seed, boot, 0)?;
         new.file.sync_all()?;
         match system::link(&new.file, path) {
             Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
-            _ => sync_directory_of(path),
+            _ => Ok(()),
         }
     }
 
@@ -168,7 +200,8 @@ impl SharedFile {
         // SeqCst, here and below: the file system orders the rest, so any ordering would do.
         let mut chosen = successor.load(SeqCst);
         if chosen >> 32 != boot >> 32 {
-            let new = Self::unnamed(&path, self.identity.seed, boot, self.latest_time())?;
+            let (file, _name) = draft_beside(&path)?;
+            let new = Self::blank(&path, file, self.identity.seed, boot, self.latest_time())?;
             new.copy_lists(self);
             let recovered = recover(self, &new).and_then(|()| new.flush());
             new.close();
@@ -183,8 +216,14 @@ impl SharedFile {
             }
         }
         match fs::rename(name_of(chosen), &path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause.into()),
-            _ => Ok(sync_directory_of(&path)?),
+            // Unless another process has renamed it, somebody has deleted it, and a new one is due.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                if system::is_at(&self.file, &path)? {
+                    _ = successor.compare_exchange(chosen, 0, SeqCst, SeqCst);
+                }
+                Ok(())
+            }
+            renamed => Ok(renamed?),
         }
     }
 }

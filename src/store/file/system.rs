@@ -1,8 +1,13 @@
-//! What a shared file needs of the operating system. Only Linux has it all.
+//! What a shared file needs of the operating system. Only Linux has it all. On other processors
+//! than these two, a 16-byte CAS may take a lock that only one process knows of.
 
 pub(crate) use imp::*;
 
-#[cfg(target_os = "linux")]
+#[cfg(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 mod imp {
     use std::fs::File;
     use std::io;
@@ -37,16 +42,23 @@ mod imp {
         Ok(fs::linkat(fs::CWD, unnamed, fs::CWD, name, AtFlags::SYMLINK_FOLLOW)?)
     }
 
+    /// Whether `path` still leads to this file.
+    pub(crate) fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+        let (ours, named) = (file.metadata()?, path.metadata()?);
+        Ok((ours.dev(), ours.ino()) == (named.dev(), named.ino()))
+    }
+
     /// Gives the range its blocks. It changes no byte, and never shortens the file.
     pub(crate) fn allocate(file: &File, start: u64, bytes: u64) -> io::Result<()> {
         let allocate = || fs::fallocate(file, FallocateFlags::empty(), start, bytes);
         Ok(rustix::io::retry_on_intr(allocate)?)
     }
 
-    /// An allocation that fails part of the way would keep the blocks that it got.
+    /// An allocation that fails part of the way would keep the blocks that it got. Those that are set
+    /// aside for root do not count, or an ordinary user's disk would never look full.
     pub(crate) fn must_have_room(file: &File, bytes: u64) -> io::Result<()> {
         let disk = fs::fstatvfs(file)?;
-        let has_room = disk.f_blocks == 0 || bytes.div_ceil(disk.f_frsize.max(1)) <= disk.f_bfree;
+        let has_room = disk.f_blocks == 0 || bytes.div_ceil(disk.f_frsize.max(1)) <= disk.f_bavail;
         has_room.then_some(()).ok_or_else(|| rustix::io::Errno::NOSPC.into())
     }
 
@@ -59,14 +71,18 @@ mod imp {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
 mod imp {
     use std::fs::File;
     use std::io;
     use std::path::Path;
 
     fn unsupported<T>() -> io::Result<T> {
-        Err(io::Error::new(io::ErrorKind::Unsupported, "shared files need Linux"))
+        Err(io::Error::new(io::ErrorKind::Unsupported, "it needs Linux on x86-64 or AArch64"))
     }
 
     pub(crate) fn boot() -> io::Result<u64> {
@@ -83,6 +99,10 @@ mod imp {
     }
 
     pub(crate) fn link(_: &File, _: &Path) -> io::Result<()> {
+        unsupported()
+    }
+
+    pub(crate) fn is_at(_: &File, _: &Path) -> io::Result<bool> {
         unsupported()
     }
 

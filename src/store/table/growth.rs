@@ -46,6 +46,12 @@ impl Table {
         Progress(self.status[PROGRESS].load(Ordering::Acquire))
     }
 
+    /// The level that the table has last started to grow into.
+    #[cfg(feature = "shared")]
+    pub(crate) fn level_number(&self) -> usize {
+        self.progress().level()
+    }
+
     /// Returns the progress before.
     fn advance_to(&self, progress: Progress) -> Progress {
         // SeqCst: it publishes the copies, and takes its place in the order of G4.
