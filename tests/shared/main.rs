@@ -3,7 +3,14 @@
 #![cfg(target_os = "linux")]
 
 mod agreement;
+mod bad_files;
+mod crashes;
+mod format;
+mod full_disk;
 mod host;
+mod image;
+mod process;
+mod reboot;
 mod refunds;
 #[path = "../engine/task.rs"]
 mod task;
