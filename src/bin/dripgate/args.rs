@@ -11,6 +11,7 @@ use jiff::{Span, SpanRelativeTo};
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::input::{CostSum, TimeFormat};
+use crate::table;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,7 +33,10 @@ pub struct Cli {
 pub enum Command {
     /// Run an access log through rate limits, and see whom they would have refused
     #[command(after_help = EXAMPLES)]
-    Replay(ReplayArgs),
+    Replay(Box<ReplayArgs>),
+
+    #[command(flatten)]
+    Table(table::Command),
 }
 
 #[derive(Args, Clone)]
@@ -175,6 +179,13 @@ impl ReplayArgs {
     }
 }
 
+/// Whether a script may be reading the exit status of `check` or `wait`. If its key is `--help`, the
+/// help must not end with the status that lets the call go.
+pub fn may_be_taken_for_permission() -> bool {
+    let mut arguments = std::env::args_os().skip(1);
+    arguments.next().is_some_and(|name| name == "check" || name == "wait") && arguments.len() > 1
+}
+
 fn positive_count(text: &str) -> Result<usize, String> {
     let count = text.replace('_', "").parse().ok().filter(|&count| count > 0);
     count.ok_or_else(|| {
@@ -193,7 +204,7 @@ fn time_zone(text: &str) -> Result<TimeZone, String> {
         .map_err(|_| "no such zone; write one such as `UTC`, `Europe/Paris` or `+02:00`".into())
 }
 
-fn span(text: &str) -> Result<Duration, String> {
+pub fn span(text: &str) -> Result<Duration, String> {
     let with_units = || {
         let span = text.parse::<Span>().ok()?;
         span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()

@@ -1,4 +1,4 @@
-//! Makes a log's bytes safe to print. Anyone who can send a request can write to a log.
+//! Makes logs and keys safe to print. Anyone who can send a request can choose their bytes.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -21,6 +21,20 @@ pub fn for_terminal(bytes: &[u8]) -> Cow<'_, str> {
 /// file often ends on a terminal too.
 pub fn for_csv(bytes: &[u8]) -> Cow<'_, str> {
     escaped(bytes, |character| is_active(character) && !matches!(character, '\t' | '\n' | '\r'))
+}
+
+/// Serialized JSON as inert text, with a line break at its end.
+pub fn for_json(plain: &str) -> String {
+    // JSON escapes the controls below a space, but a terminal acts on some above it too.
+    let mut json = String::with_capacity(plain.len() + 1);
+    for character in plain.chars() {
+        if character > ' ' && is_active(character) {
+            json += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            json.push(character);
+        }
+    }
+    json + "\n"
 }
 
 /// Whether a spreadsheet would run `cell`, or would once it lost its leading apostrophes. Counting

@@ -1,7 +1,8 @@
 //! The `dripgate` command. It uses the library's public API only.
 //!
-//! `input` turns files into requests in time order, `replay` runs them through limiters, and
-//! `output` prints what happened. `docs/replay.md` is the manual.
+//! For `replay`, `input` turns files into requests in time order, `replay` runs them through
+//! limiters, and `output` prints what happened. `docs/replay.md` is the manual. `table` has the
+//! commands on a shared file.
 
 mod args;
 mod clients;
@@ -9,6 +10,7 @@ mod escape;
 mod input;
 mod output;
 mod replay;
+mod table;
 
 use std::io::{self, Write};
 use std::iter;
@@ -23,7 +25,7 @@ use replay::{Replay, TierFile};
 
 /// Why a run ended early.
 enum Failure {
-    /// The message names the cause, and may quote the log.
+    /// The message names the cause, and may quote a log or a key.
     Input(String),
     Output(io::Error),
 }
@@ -41,10 +43,20 @@ impl From<io::Error> for Failure {
 }
 
 fn main() -> ExitCode {
-    let Command::Replay(args) = Cli::parse().command;
-    args.check().unwrap_or_else(|error| error.exit());
-    let message = match run(&args) {
-        Ok(()) => return ExitCode::SUCCESS,
+    let (result, failed) = match Cli::try_parse().map(|cli| cli.command) {
+        Ok(Command::Replay(args)) => {
+            args.check().unwrap_or_else(|error| error.exit());
+            (replay(&args).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE)
+        }
+        Ok(Command::Table(command)) => (table::run(&command), table::FAILED.into()),
+        Err(help) if args::may_be_taken_for_permission() => {
+            let _ = help.print();
+            return table::FAILED.into();
+        }
+        Err(error) => error.exit(),
+    };
+    let message = match result {
+        Ok(status) => return status,
         Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
             return ExitCode::SUCCESS;
         }
@@ -52,10 +64,10 @@ fn main() -> ExitCode {
         Err(Failure::Input(message)) => message,
     };
     tell("error", &message);
-    ExitCode::FAILURE
+    failed
 }
 
-fn run(args: &ReplayArgs) -> Result<(), Failure> {
+fn replay(args: &ReplayArgs) -> Result<(), Failure> {
     let tier_files = args.tier_files.iter().map(|path| TierFile::read(path, args.ipv6_prefix));
     let tier_files = tier_files.collect::<Result<_, _>>()?;
     let requests = Requests::open(args)?;

@@ -1,4 +1,4 @@
-//! Everything that is printed. The JSON and the decision rows are stable; the rest is for people.
+//! What a replay prints. The JSON and the decision rows are stable; the rest is for people.
 
 mod decisions;
 mod report;
@@ -11,7 +11,7 @@ pub use summary::summary;
 pub use warnings::{advice, warnings};
 
 /// `1234567` as `1,234,567`.
-fn grouped(number: u64) -> String {
+pub fn grouped(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 

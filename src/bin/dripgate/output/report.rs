@@ -157,14 +157,5 @@ fn as_text<S: Serializer>(value: &impl std::fmt::Display, json: S) -> Result<S::
 
 pub fn json(report: &Report<'_>) -> String {
     let plain = serde_json::to_string_pretty(report).expect("a report has only text for keys");
-    // JSON escapes the controls below a space, but a terminal acts on some above it too.
-    let mut json = String::with_capacity(plain.len() + 1);
-    for character in plain.chars() {
-        if character > ' ' && escape::is_active(character) {
-            json += &format!("\\u{:04x}", u32::from(character));
-        } else {
-            json.push(character);
-        }
-    }
-    json + "\n"
+    escape::for_json(&plain)
 }
