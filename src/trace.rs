@@ -137,15 +137,14 @@ pub(crate) fn no_room_for_block(limiter: &str) {
 #[inline(always)]
 pub(crate) fn named_tier<K: ToOwned + ?Sized>(limiter: &crate::TieredLimiter<K>, tier: &str) {
     #[cfg(feature = "tracing")]
-    let is_heard = tracing::event_enabled!(target: "dripgate", tracing::Level::WARN);
-    #[cfg(not(feature = "tracing"))]
-    let is_heard = false;
-    if is_heard && !limiter.state.engine.has_tier(limiter.state.hash_of_name(tier)) {
+    if tracing::event_enabled!(target: "dripgate", tracing::Level::WARN)
+        && !limiter.state.engine.has_tier(limiter.state.hash_of_name(tier))
+    {
         unknown_tier(limiter.name(), tier);
     }
 }
 
-#[cfg(feature = "tiers")]
+#[cfg(all(feature = "tiers", feature = "tracing"))]
 #[cold]
 fn unknown_tier(limiter: &str, tier: &str) {
     emit!(WARN, limiter, tier, reason = "unknown_tier", "no tier has this name");
