@@ -1,6 +1,10 @@
 //! The command line.
 
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
@@ -11,7 +15,7 @@ use jiff::{Span, SpanRelativeTo};
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::input::{CostSum, TimeFormat};
-use crate::table;
+use crate::{escape, table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -179,10 +183,26 @@ impl ReplayArgs {
     }
 }
 
+/// Prints the help or the mistake in the arguments, and returns the exit status.
+pub fn explain(error: &clap::Error) -> ExitCode {
+    let is_active = |argument: OsString| argument.to_string_lossy().contains(escape::is_active);
+    // If the stream is closed there is nobody left to tell.
+    let _ = if error.use_stderr() && env::args_os().any(is_active) {
+        // clap quotes an argument as it is.
+        let write =
+            |line: &str| writeln!(io::stderr(), "{}", escape::for_terminal(line.as_bytes()));
+        error.render().to_string().lines().try_for_each(write)
+    } else {
+        error.print()
+    };
+    let has_failed = error.use_stderr() || may_be_taken_for_permission();
+    if has_failed { table::FAILED.into() } else { ExitCode::SUCCESS }
+}
+
 /// Whether a script may be reading the exit status of `check` or `wait`. If its key is `--help`, the
 /// help must not end with the status that lets the call go.
-pub fn may_be_taken_for_permission() -> bool {
-    let mut arguments = std::env::args_os().skip(1);
+fn may_be_taken_for_permission() -> bool {
+    let mut arguments = env::args_os().skip(1);
     arguments.next().is_some_and(|name| name == "check" || name == "wait") && arguments.len() > 1
 }
 

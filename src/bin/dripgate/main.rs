@@ -49,11 +49,7 @@ fn main() -> ExitCode {
             (replay(&args).map(|()| ExitCode::SUCCESS), ExitCode::FAILURE)
         }
         Ok(Command::Table(command)) => (table::run(&command), table::FAILED.into()),
-        Err(help) if args::may_be_taken_for_permission() => {
-            let _ = help.print();
-            return table::FAILED.into();
-        }
-        Err(error) => error.exit(),
+        Err(error) => return args::explain(&error),
     };
     let message = match result {
         Ok(status) => return status,

@@ -11,14 +11,20 @@ use crate::{Failure, escape};
 
 pub fn check(call: &Call) -> Result<Answer, Failure> {
     let (table, policy, source) = open(call)?;
-    let decision = table.under(policy).check_n(call.target.key(), call.cost);
+    let decision = match source {
+        Source::File => table.check_n(call.target.key(), call.cost),
+        Source::Argument => table.under(policy).check_n(call.target.key(), call.cost),
+    };
     Ok(answer(call, policy, source, decision))
 }
 
 /// Signals keep their usual effect, so that Ctrl-C also stops the script. The turn stays charged.
 pub fn wait(call: &Call, within: Option<Duration>) -> Result<Answer, Failure> {
     let (table, policy, source) = open(call)?;
-    let mut wait = table.under(policy).wait(call.target.key(), call.cost);
+    let mut wait = match source {
+        Source::File => table.wait(call.target.key(), call.cost),
+        Source::Argument => table.under(policy).wait(call.target.key(), call.cost),
+    };
     if let Some(patience) = within {
         wait = wait.within(patience);
     }

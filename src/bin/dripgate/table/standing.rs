@@ -24,6 +24,10 @@ impl Standing {
         Self { usage: table.usage(key), blocked_for }
     }
 
+    pub fn is_counted_like(&self, policy: Policy) -> bool {
+        self.usage.iter().any(|(counted, _)| *counted == policy)
+    }
+
     /// The standing and then `remarks`, or with `--json` the standing and `fields`.
     pub fn answer(&self, target: &Target, remarks: &[String], mut fields: Value) -> Answer {
         if !target.json {

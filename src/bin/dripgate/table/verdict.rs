@@ -13,6 +13,7 @@ use crate::output::grouped;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     Argument,
+    /// Its calls do not go through `under`, which would miss a default tier's separate counts.
     File,
 }
 
