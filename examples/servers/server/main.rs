@@ -8,6 +8,8 @@
 
 mod app;
 mod customers;
+#[path = "../stop.rs"]
+mod stop;
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -18,6 +20,8 @@ use dripgate::{Clock, Saveable};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tracing_subscriber::{filter::Targets, prelude::*};
+
+use stop::stop_signal;
 
 const SAMPLE_CUSTOMERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/server/customers.toml");
 /// A crash forgets at most this much.
@@ -63,20 +67,6 @@ async fn serve() -> Result<(), Box<dyn Error>> {
         save().unwrap_or_else(|error| eprintln!("{error}"));
     }
     Ok(save()?)
-}
-
-/// SIGTERM, or Ctrl-C.
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    #[cfg(windows)]
-    let mut terminate = tokio::signal::windows::ctrl_close()?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
-        }
-    })
 }
 
 async fn listen(address: &str) -> Result<TcpListener, String> {
