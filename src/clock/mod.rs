@@ -2,6 +2,7 @@
 
 mod bridge;
 mod manual;
+mod quanta;
 mod sleep;
 mod system;
 #[cfg(feature = "tokio")]
@@ -20,7 +21,7 @@ pub(crate) use manual::Alarm;
 pub use manual::ManualClock;
 pub(crate) use sleep::Sleep;
 pub(crate) use system::SLACK;
-use system::SystemClock;
+use system::{SystemClock, Trust};
 
 /// The last time there is, in the year 2262. It leaves a word's top bit free.
 pub(crate) const END_OF_TIME: u64 = i64::MAX as u64;
@@ -29,20 +30,23 @@ pub(crate) fn nanos(time: Duration) -> u64 {
     time.as_nanos().min(END_OF_TIME.into()) as u64
 }
 
-/// Where a limiter reads the time: the system's monotonic clock by default, a [`ManualClock`] or
-/// `TokioClock` through `From`, or [your own](Self::from_fn).
+/// Where a limiter reads the time: the system's monotonic clock by default, a [`ManualClock`],
+/// `TokioClock` or `quanta::Clock` through `From`, or [your own](Self::from_fn).
 ///
-/// The default uses the processor's cycle counter between readings a millisecond apart, where the
-/// kernel trusts that counter. On Linux and macOS it stands still while the machine is suspended,
-/// so nothing refills meanwhile.
+/// The default uses the processor's cycle counter between readings a millisecond apart. Unless
+/// Linux itself keeps time by that counter, it is read through quanta, which a short-lived thread
+/// calibrates once. Until then, and where the counter is unreliable, each call asks the system.
+///
+/// On Linux and macOS it stands still while the machine is suspended, so nothing refills meanwhile.
 #[derive(Clone, Debug)]
 pub struct Clock(Source);
 
 #[derive(Clone, Debug)]
 enum Source {
-    /// Apart from `System`, so that the commonest reading tests one word.
+    /// Apart from `Quanta`, so that the commonest reading tests one word.
     Counter(SystemClock),
-    System(SystemClock),
+    /// By quanta's counter if there is one, and otherwise by the system.
+    Quanta(SystemClock),
     Manual(ManualClock),
     #[cfg(feature = "tokio")]
     Tokio(TokioClock),
@@ -60,7 +64,11 @@ impl fmt::Debug for SuppliedClock {
 
 impl Default for Clock {
     fn default() -> Self {
-        let source = if system::counter_is_trusted() { Source::Counter } else { Source::System };
+        let trust = system::trust_in_counter();
+        if trust == Trust::Unknown {
+            quanta::find_counter();
+        }
+        let source = if trust == Trust::Full { Source::Counter } else { Source::Quanta };
         Self(source(SystemClock::new()))
     }
 }
@@ -105,7 +113,7 @@ impl Clock {
         let mut clock = Self::default();
         // Each is too low by the time between its two readings.
         let offsets = (0..8).map(|_| read().wrapping_sub(system::monotonic()) as i64);
-        if let Source::Counter(system) | Source::System(system) = &mut clock.0 {
+        if let Source::Counter(system) | Source::Quanta(system) = &mut clock.0 {
             system.offset = offsets.max().unwrap_or(0) as u64;
         }
         clock
@@ -116,14 +124,14 @@ impl Clock {
     pub(crate) fn glance(&self) -> u64 {
         match &self.0 {
             Source::Counter(clock) => clock.by_counter(),
-            _ => self.without_counter(),
+            _ => self.glance_slowly(),
         }
     }
 
     /// A reading taken after every load before it.
     #[inline]
     pub(crate) fn now(&self) -> u64 {
-        if let Source::Counter(_) = self.0 {
+        if let Source::Counter(_) | Source::Quanta(_) = self.0 {
             crate::sync::hint::finish_loads();
         }
         self.glance()
@@ -131,12 +139,12 @@ impl Clock {
 
     /// A caller's time. One from before the process began, such as an `Instant`'s `elapsed()`, is not
     /// on the system's clock and would never refill, so that clock is read instead.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn given(&self, time: Duration) -> u64 {
         /// Ten years from the Unix epoch. The test of a constant spares a check a load.
         const SUSPECT: u64 = 315_532_800;
         if time.as_secs() < SUSPECT && nanos(time) < self.anchor() {
-            self.without_counter()
+            self.glance_slowly()
         } else {
             nanos(time)
         }
@@ -145,7 +153,7 @@ impl Clock {
     /// What ties its readings to the system's wall clock. Zero if it is its own wall clock.
     pub(crate) fn anchor(&self) -> u64 {
         match &self.0 {
-            Source::Counter(clock) | Source::System(clock) => clock.offset,
+            Source::Counter(clock) | Source::Quanta(clock) => clock.offset,
             _ => 0,
         }
     }
@@ -163,9 +171,10 @@ impl Clock {
 
     #[cold]
     #[inline(never)]
-    fn without_counter(&self) -> u64 {
+    fn glance_slowly(&self) -> u64 {
         match &self.0 {
-            Source::Counter(clock) | Source::System(clock) => clock.by_system(),
+            Source::Counter(clock) => clock.by_counter(),
+            Source::Quanta(clock) => clock.by_quanta(),
             Source::Manual(clock) => clock.nanos(),
             Source::Supplied(clock) => nanos((clock.0.0)()),
             #[cfg(feature = "tokio")]

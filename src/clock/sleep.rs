@@ -18,7 +18,7 @@ pub(crate) enum Sleep {
 impl Clock {
     /// Whether waiters sleep in real time, and so do not see this clock move.
     pub(crate) fn is_real(&self) -> bool {
-        matches!(self.0, Source::Counter(_) | Source::System(_) | Source::Supplied(_))
+        matches!(self.0, Source::Counter(_) | Source::Quanta(_) | Source::Supplied(_))
     }
 
     /// `None` if a manual clock has reached `time` already. `ticket` tells its sleepers apart.

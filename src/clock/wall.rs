@@ -27,7 +27,7 @@ impl Wall {
     }
 
     /// `read` gives the wall clock between two readings of the monotonic one.
-    #[inline(always)]
+    #[inline]
     fn offset_at(&self, monotonic: u64, read: impl FnOnce() -> [u64; 3]) -> u64 {
         // Acquire: shows the offset that is trusted until then, also the very first.
         let trusted_until = self.trusted_until.load(Acquire);
@@ -51,7 +51,7 @@ impl Wall {
 
 /// How far the wall clock is ahead of a clock with this [anchor](super::Clock::anchor), which
 /// reads `now`.
-#[inline(always)]
+#[inline]
 pub(crate) fn lead(anchor: u64, now: u64) -> i64 {
     if anchor == 0 {
         return 0;
