@@ -11,7 +11,7 @@ const CHECKS_PER_LOOK_AT_THE_TIME: u64 = 10_000;
 
 fn main() -> Result<(), dripgate::Error> {
     let policy: Policy = "token-bucket 10/s burst 20".parse()?;
-    let limiter = Limiter::<u64>::builder(policy).max_keys(KEYS as usize).build()?;
+    let limiter = Limiter::<u64>::new(policy);
     let threads = thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
 
     let started = Instant::now();

@@ -40,7 +40,7 @@ enum Detail {
 
 impl Decision {
     /// The decision on a check of `cost` at `now` that left its key in `state`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn deferred(
         outcome: Outcome,
         params: Params,
@@ -67,7 +67,7 @@ impl Decision {
         Self { outcome, degraded: false, deferred: None, calendar: 0, words }
     }
 
-    #[inline(always)]
+    #[inline]
     fn detail(&self) -> Detail {
         let Some(algorithm) = self.deferred else {
             let [limit, used, remaining, retry_after, reset_after, refill_after, delay] =
@@ -87,7 +87,7 @@ impl Decision {
     }
 
     /// The time of a plain check.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn time(&self) -> Option<u64> {
         let has_time = self.deferred.is_some_and(Algorithm::fits_a_word);
         if let (Detail::Deferred { now, .. }, true) = (self.detail(), has_time) {

@@ -1,6 +1,8 @@
 //! The fast path: a plain check of a key whose word is in the caller's own plan, or that is new.
 //!
-//! It decides with the same [`grant`] as the general path, and hands over to that on anything else.
+//! A check tries three ways in turn, and all decide with the same [`grant`]. The first is one look at
+//! the key's home bucket and one CAS. The second searches the table, inserts and retries. The third
+//! is the general path. Each starts again from the key, which leaves the first its registers.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -14,158 +16,433 @@ use crate::algorithm::{
 };
 use crate::clock::SLACK;
 use crate::decision::Decision;
-use crate::policy::Algorithm;
+use crate::policy::{Algorithm, Policy};
 use crate::store::table::{Change, Entry, Id, Table};
 use crate::sync::hint;
 
-/// The part of a plan that a check needs, to be believed once `version` is found unchanged (P1).
+/// A check's plan, to be believed once `version` is found unchanged (P1).
 #[derive(Clone, Copy)]
 struct Target<'a> {
+    cell: &'a PlanCell,
     table: &'a Table,
-    params: Params,
+    algorithm: Algorithm,
+    /// That of a policy that came with the call, which shares its cell with those of other bursts.
+    burst: Option<u64>,
     id: Id,
-    evicts: bool,
-    salt: u64,
+    /// Whether a bucket under it is known to have no salt, as in a limiter without tiers.
+    is_plain: bool,
     version: u64,
 }
 
 impl<'a> Target<'a> {
-    #[inline(always)]
-    fn new(cell: &PlanCell, algorithm: Algorithm, table: &'a Table, version: u64) -> Self {
-        let (head, params) = (cell.head(), cell.params(algorithm));
-        Self { table, params, id: head.id(), evicts: head.evicts(), salt: cell.salt(), version }
+    /// For a token bucket that has no salt.
+    #[inline]
+    fn plain(cell: &'a PlanCell, table: &'a Table, version: u64) -> Self {
+        let (algorithm, id) = (Algorithm::TokenBucket, cell.head().id());
+        Self { cell, table, algorithm, burst: None, id, is_plain: true, version }
     }
 
     /// The same, with its algorithm given as a constant for the compiler to work from.
-    #[inline(always)]
+    #[inline]
     fn known_as(self, algorithm: Algorithm) -> Self {
-        Self { params: Params { algorithm, ..self.params }, ..self }
+        Self { algorithm, ..self }
     }
 
-    /// The outcome, and the state to store if the call is charged.
-    #[inline(always)]
-    fn decide(&self, state: u64, now: u64, cost: u64) -> (Outcome, Option<u64>) {
-        with_gauge!(&self.params, state, now, |gauge| {
-            let grant = grant(&gauge, Request::check(cost));
-            (grant.outcome, (grant.cost > 0).then(|| gauge.admitted(cost)))
-        })
+    #[inline]
+    fn if_token_bucket(self) -> Option<Self> {
+        is_token_bucket(self.algorithm).then_some(self.known_as(Algorithm::TokenBucket))
+    }
+
+    /// What the table knows the key's count by. A plain bucket's search need not wait for the cell.
+    #[inline]
+    fn count_of(&self, hash: u64) -> u64 {
+        if self.is_plain && self.algorithm.is_bucket() { hash } else { hash ^ self.cell.salt() }
+    }
+
+    #[inline]
+    fn params(&self) -> Params {
+        let params = self.cell.params(self.algorithm);
+        Params { capacity: self.burst.unwrap_or(params.capacity), ..params }
     }
 }
 
-#[inline(always)]
+#[inline]
 fn is_token_bucket(algorithm: Algorithm) -> bool {
     matches!(algorithm, Algorithm::TokenBucket | Algorithm::Gcra)
 }
 
+/// Where a check gets its time.
+#[derive(Clone, Copy)]
+enum Time {
+    Clock,
+    /// The caller's.
+    Given(u64),
+    /// A batch's reading of the clock, which can be of any age.
+    Shared(u64),
+}
+
+impl Time {
+    #[inline]
+    fn of(at: Option<u64>) -> Self {
+        at.map_or(Self::Clock, Self::Given)
+    }
+
+    /// Whether a refusal of `state` at `now` also holds at the latest time that `now` can stand for.
+    #[inline(always)]
+    fn confirms_refusal(self, params: &Params, state: u64, now: u64, cost: u64) -> bool {
+        match self {
+            Self::Clock => with_gauge!(params, state, now + SLACK, |gauge| !gauge.fits(cost)),
+            Self::Given(_) => true,
+            Self::Shared(_) => false,
+        }
+    }
+}
+
+/// The outcome, and the state to store if the call is charged.
+#[inline(always)]
+fn decide(params: &Params, state: u64, now: u64, cost: u64) -> (Outcome, Option<u64>) {
+    with_gauge!(params, state, now, |gauge| {
+        let grant = grant(&gauge, Request::check(cost));
+        (grant.outcome, (grant.cost > 0).then(|| gauge.admitted(cost)))
+    })
+}
+
 impl Engine {
+    /// The first way is compiled into the caller, for its own choice and for a token bucket alone.
     #[inline(always)]
     pub(crate) fn check(&self, key: Key, cost: u64) -> Decision {
         match key.choice {
-            Choice::Own => self.check_own(key.hash, cost),
-            _ => self.check_chosen(&key, cost, None),
+            Choice::Own => self.check_own(key.hash, cost, None),
+            Choice::Policy(policy) => self.check_under(key.hash, cost, policy),
+            #[cfg(feature = "tiers")]
+            Choice::Tiered { listed_as: Some(listed_as), named: None } => {
+                self.check_in_default_tier(key.hash, cost, listed_as)
+            }
+            #[cfg(feature = "tiers")]
+            Choice::Tiered { .. } => self.check_any(&key, cost, None),
         }
     }
 
     #[inline(always)]
     pub(crate) fn check_at(&self, key: Key, cost: u64, now: Duration) -> Decision {
-        self.check_chosen(&key, cost, Some(self.clock.given(now)))
+        let at = Some(self.clock.given(now));
+        match key.choice {
+            Choice::Own => self.check_own(key.hash, cost, at),
+            _ => self.check_any(&key, cost, at),
+        }
     }
 
-    /// The limiter's own plan, if a check has nothing else to look at.
     #[inline(always)]
-    fn own_target(&self, wanted: impl Fn(Algorithm) -> Option<Algorithm>) -> Option<Target<'_>> {
-        let (version, cell) = (self.version(), self.own.cell());
-        let algorithm = wanted(cell.head().algorithm()).filter(|_| self.attention() == 0)?;
-        Some(Target::new(cell, algorithm, self.store.first.table()?, version))
+    fn check_own(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
+        if self.is_unhindered(hash) {
+            let (version, cell) = (self.version(), self.own.cell());
+            if !is_token_bucket(cell.head().algorithm()) {
+                hint::rarely();
+                return match at {
+                    None => self.check_own_otherwise(cell, version, hash, cost),
+                    Some(_) => self.check_any(&Key::own(hash), cost, at),
+                };
+            } else if let Some(table) = self.store.first.table()
+                && let Some(decision) =
+                    self.attempt(&Target::plain(cell, table, version), hash, cost, Time::of(at))
+            {
+                return decision;
+            }
+        }
+        self.check_own_anywhere(hash, cost, at)
     }
 
-    /// The commonest call: a token bucket that is the limiter's own.
-    #[inline]
-    fn check_own(&self, hash: u64, cost: u64) -> Decision {
-        let only_token_bucket = |it| is_token_bucket(it).then_some(Algorithm::TokenBucket);
-        let Some(target) = self.own_target(only_token_bucket) else {
-            return self.check_chosen(&Key::own(hash), cost, None);
-        };
-        match self.attempt(&target, hash, cost, || self.clock.glance(), SLACK) {
-            Ok(decision) => decision,
-            Err(now) => self.check_own_anywhere(hash, cost, now),
+    /// Each algorithm has a function of its own, which then keeps its values in registers.
+    #[inline(never)]
+    fn check_own_otherwise(&self, cell: &PlanCell, version: u64, hash: u64, cost: u64) -> Decision {
+        per_algorithm!(
+            cell.head().algorithm(),
+            |ALGORITHM| self.check_own_as::<{ ALGORITHM as u64 }>(cell, version, hash, cost),
+            self.check_without_word(&Key::own(hash), cost, None)
+        )
+    }
+
+    #[inline(never)]
+    fn check_own_as<const CODE: u64>(
+        &self,
+        cell: &PlanCell,
+        version: u64,
+        hash: u64,
+        cost: u64,
+    ) -> Decision {
+        if let Some(table) = self.store.first.table() {
+            let target = Target::plain(cell, table, version).known_as(Algorithm::from_code(CODE));
+            if let Some(decision) = self.attempt(&target, hash, cost, Time::Clock) {
+                return decision;
+            }
+        }
+        hint::rarely();
+        self.check_anywhere(&Key::own(hash), cost, None)
+    }
+
+    #[inline(always)]
+    fn check_under(&self, hash: u64, cost: u64, policy: Policy) -> Decision {
+        let version = self.version();
+        if is_token_bucket(policy.algorithm())
+            && self.is_unhindered(hash)
+            && let Some(cell) = self.registry.shortcuts.get(&policy)
+            && let Some(table) = self.store.first.table()
+        {
+            let target =
+                Target { burst: Some(policy.burst()), ..Target::plain(cell, table, version) };
+            if let Some(decision) = self.attempt(&target, hash, cost, Time::Clock) {
+                return decision;
+            }
+        }
+        hint::rarely();
+        self.check_any(&Key { hash, choice: Choice::Policy(policy) }, cost, None)
+    }
+
+    #[cfg(feature = "tiers")]
+    #[inline(always)]
+    fn check_in_default_tier(&self, hash: u64, cost: u64, listed_as: u64) -> Decision {
+        let version = self.version();
+        if let Some(directory) = &self.directory
+            && let Some((cell, pool)) = directory.default_for(listed_as)
+            && is_token_bucket(cell.head().algorithm())
+            && cell.salt() == 0
+            && self.is_unhindered(hash)
+            && let Some(table) = self.store.pool(pool).table()
+            && let Some(decision) =
+                self.attempt(&Target::plain(cell, table, version), hash, cost, Time::Clock)
+        {
+            return decision;
+        }
+        hint::rarely();
+        self.check_listable(hash, cost, listed_as)
+    }
+
+    #[cfg(feature = "tiers")]
+    #[inline(never)]
+    fn check_listable(&self, hash: u64, cost: u64, listed_as: u64) -> Decision {
+        let key =
+            || Key { hash, choice: Choice::Tiered { listed_as: Some(listed_as), named: None } };
+        let version = self.version();
+        match self.choose(&key().choice) {
+            Chosen::Live(cell) if self.is_unhindered(hash) => {
+                self.check_at_home(self.live_target(cell, version), key, cost, None)
+            }
+            _ => {
+                hint::rarely();
+                self.check_any(&key(), cost, None)
+            }
         }
     }
 
     #[inline(never)]
-    fn check_own_anywhere(&self, hash: u64, cost: u64, early: u64) -> Decision {
-        let only_token_bucket = |it| is_token_bucket(it).then_some(Algorithm::TokenBucket);
-        let target = self.own_target(only_token_bucket);
-        match target.and_then(|target| self.check_anywhere(&target, hash, cost, early, None)) {
-            Some(decision) => decision,
-            None => self.check_generally(&Key::own(hash), cost, None),
+    fn check_any(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
+        self.check_at_home(self.target(key), || *key, cost, at)
+    }
+
+    /// The first way, under any algorithm.
+    #[inline(always)]
+    fn check_at_home(
+        &self,
+        target: Option<Target<'_>>,
+        key: impl Fn() -> Key,
+        cost: u64,
+        at: Option<u64>,
+    ) -> Decision {
+        macro_rules! return_if_decided {
+            ($target:expr) => {
+                if let Some(decision) = self.attempt(&$target, key().hash, cost, Time::of(at)) {
+                    return decision;
+                }
+            };
+        }
+        if let Some(target) = target {
+            match target.if_token_bucket() {
+                Some(target) => return_if_decided!(target),
+                None => per_algorithm!(
+                    target.algorithm,
+                    |ALGORITHM| return_if_decided!(target.known_as(ALGORITHM)),
+                    ()
+                ),
+            }
+        }
+        hint::rarely();
+        self.check_anywhere(&key(), cost, at)
+    }
+
+    /// What a check would be told, if the key is at home and in the caller's own plan.
+    pub(super) fn peek_at_home(&self, key: &Key, cost: u64) -> Option<Decision> {
+        let target = self.target(key).filter(|it| it.algorithm.fits_a_word())?;
+        let seen = target.table.find_at_home(target.count_of(key.hash), target.id)?;
+        let (params, now) = (target.params(), self.clock.now());
+        (seen.word < HAS_ACCOUNT && seen.is_unchanged() && self.is_current(target.version))
+            .then_some(())?;
+        let (outcome, _) = decide(&params, seen.word, now, cost);
+        Some(Decision::deferred(outcome, params, seen.word, now, cost))
+    }
+
+    /// The key's plan, unless a block or an account may need looking at.
+    #[inline(always)]
+    fn target(&self, key: &Key) -> Option<Target<'_>> {
+        self.is_unhindered(key.hash).then_some(())?;
+        self.target_of(&key.choice)
+    }
+
+    #[inline(always)]
+    fn is_unhindered(&self, hash: u64) -> bool {
+        match (self.attention(), &self.blocks) {
+            (0, _) => true,
+            (HAS_BLOCKS, blocks) => matches!(blocks.table(), Some(it) if it.surely_lacks(hash)),
+            _ => false,
         }
     }
 
-    /// Any other plan, and any limiter that has blocks.
-    #[inline(never)]
-    fn check_chosen(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        let (version, attention) = (self.version(), self.attention());
-        let (cell, limit) = match self.choose(&key.choice) {
-            Chosen::Live(cell) => (Some(cell), None),
+    #[inline(always)]
+    fn target_of(&self, choice: &Choice) -> Option<Target<'_>> {
+        let version = self.version();
+        let (cell, algorithm, burst) = match self.choose(choice) {
+            Chosen::Live(cell) if matches!(choice, Choice::Own) => {
+                (cell, cell.head().algorithm(), None)
+            }
+            Chosen::Live(cell) => return self.live_target(cell, version),
             Chosen::Policy(policy) => {
-                (self.registry.find(&policy, self.owner_of_calls()), Some(policy))
+                let cell = self.registry.find(&policy, self.owner_of_calls())?;
+                (cell, policy.algorithm(), Some(policy.burst()))
             }
         };
-        let may_be_blocked = attention & HAS_BLOCKS != 0 && self.blocks.end_of(key.hash).is_some();
-        let Some(cell) = cell.filter(|_| !may_be_blocked || !self.is_blocked_at(key.hash, at))
-        else {
-            return self.check_generally(key, cost, at);
+        let (table, id) = (self.store.first.table()?, cell.head().id());
+        Some(Target { cell, table, algorithm, burst, id, is_plain: true, version })
+    }
+
+    #[inline(always)]
+    fn live_target<'a>(&'a self, cell: &'a PlanCell, version: u64) -> Option<Target<'a>> {
+        let head = cell.head();
+        let (table, algorithm, id) =
+            (self.store.pool(head.pool()).table()?, head.algorithm(), head.id());
+        Some(Target { cell, table, algorithm, burst: None, id, is_plain: false, version })
+    }
+
+    /// One look at the key's home bucket, and one CAS.
+    #[inline(always)]
+    fn attempt(&self, target: &Target<'_>, hash: u64, cost: u64, time: Time) -> Option<Decision> {
+        let seen = target.table.find_at_home(target.count_of(hash), target.id)?;
+        let (state, now) = (seen.word, self.read(time));
+        let params = target.params();
+        (state < HAS_ACCOUNT && self.is_current(target.version)).then_some(())?;
+        match decide(&params, state, now, cost) {
+            (_, Some(charged)) if seen.replace_word(charged) => {
+                Some(Decision::deferred(Outcome::Allowed, params, charged, now, cost))
+            }
+            // A refusal has no CAS to prove its word.
+            (Outcome::Limited, _)
+                if time.confirms_refusal(&params, state, now, cost)
+                    && self.starts_no_block(target)
+                    && seen.is_unchanged() =>
+            {
+                Some(Decision::deferred(Outcome::Limited, params, state, now, cost))
+            }
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn read(&self, time: Time) -> u64 {
+        match time {
+            Time::Clock => self.clock.glance(),
+            Time::Given(now) | Time::Shared(now) => now,
+        }
+    }
+
+    #[inline(always)]
+    fn starts_no_block(&self, target: &Target<'_>) -> bool {
+        target.cell.block_when_limited() == 0 && self.is_current(target.version)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_own_anywhere(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
+        let key = Key { hash, choice: Choice::Own };
+        let Some(target) = self.target(&key).and_then(Target::if_token_bucket) else {
+            return self.check_anywhere(&key, cost, at);
         };
-        if attention & HAS_LOCAL_ACCOUNTS != 0 && self.has_local_account(key.hash) {
+        match self.search_and_check(&target, hash, cost, at) {
+            Some(decision) => decision,
+            None => self.check_generally(&Key::own(hash), cost, at),
+        }
+    }
+
+    /// The second way, under any plan.
+    #[inline(never)]
+    fn check_anywhere(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
+        let attention = self.attention();
+        if attention & HAS_BLOCKS != 0 && self.is_blocked_at(key.hash, at)
+            || attention & HAS_LOCAL_ACCOUNTS != 0 && self.has_local_account(key.hash)
+        {
             return self.check_generally(key, cost, at);
         } else if attention >= ONE_EXPIRING {
-            hint::rarely();
             self.close_expired_accounts();
         }
-        let head = cell.head();
-        let algorithm = limit.map_or(head.algorithm(), |policy| policy.algorithm());
-        let Some(table) = self.store.pool(head.pool()).table().filter(|_| algorithm.fits_a_word())
+        let Some(target) = self.target_of(&key.choice).filter(|it| it.algorithm.fits_a_word())
         else {
             return self.check_without_word(key, cost, at);
         };
-        let attempt = |algorithm| {
-            let mut target = Target::new(cell, algorithm, table, version);
-            target.params.capacity = limit.map_or(target.params.capacity, |policy| policy.burst());
-            let now = || at.unwrap_or_else(|| self.clock.glance());
-            self.attempt(&target, key.hash, cost, now, if at.is_some() { 0 } else { SLACK })
-                .map_err(|now| self.check_target_anywhere(target, key.hash, cost, now, at))
+        let decided = match target.if_token_bucket() {
+            Some(target) => self.search_and_check(&target, key.hash, cost, at),
+            None => self.search_and_check(&target, key.hash, cost, at),
         };
-        let attempted = match is_token_bucket(algorithm) {
-            true => attempt(Algorithm::TokenBucket),
-            false => per_algorithm!(algorithm, |ALGORITHM| attempt(ALGORITHM), Err(None)),
-        };
-        match attempted {
-            Ok(decision) | Err(Some(decision)) => {
-                if !decision.is_allowed() && cell.block_when_limited() > 0 {
-                    return self.block_if_limited(*key, decision, at);
-                }
-                decision
-            }
-            Err(None) => self.check_generally(key, cost, at),
-        }
+        decided.unwrap_or_else(|| self.check_generally(key, cost, at))
     }
 
-    #[inline(never)]
-    fn check_target_anywhere(
+    /// Decides for a key that is new or not at home, or that has lost a race. `None` if it has an
+    /// account or another plan, or there is no room.
+    #[inline(always)]
+    fn search_and_check(
         &self,
-        target: Target<'_>,
+        target: &Target<'_>,
         hash: u64,
         cost: u64,
-        early: u64,
         at: Option<u64>,
     ) -> Option<Decision> {
-        self.check_anywhere(&target, hash, cost, early, at)
+        let Target { cell, table, id, version, .. } = *target;
+        (id != NO_ID).then_some(())?;
+        let (params, evicts, time) = (target.params(), cell.head().evicts(), Time::of(at));
+        let now = Cell::new(0);
+        let updater = Updater { engine: self, table, id, params, evicts, version, cost, now };
+        let updated = table.update(
+            target.count_of(hash),
+            &updater,
+            #[inline(always)]
+            |entry| {
+                let now = self.read(time);
+                updater.now.set(now);
+                let state = match entry {
+                    None => self.floor.new_state(&params, now),
+                    Some(entry) if entry.id == id && entry.word < HAS_ACCOUNT => entry.word,
+                    Some(_) => return (Change::None, None),
+                };
+                match decide(&params, state, now, cost) {
+                    (outcome, Some(word)) => {
+                        (Change::Put(Entry { id, word }), Some((outcome, word)))
+                    }
+                    (outcome, None) => {
+                        let stands = outcome == Outcome::Limited
+                            && time.confirms_refusal(&params, state, now, cost)
+                            && self.starts_no_block(target);
+                        (Change::None, stands.then_some((outcome, state)))
+                    }
+                }
+            },
+        );
+        let (outcome, state) = updated.ok().flatten()?;
+        Some(Decision::deferred(outcome, params, state, updater.now.get(), cost))
     }
 
+    /// For a key that has been found not to be blocked.
     #[inline(never)]
     fn check_without_word(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
         let (plan, call) = (self.plan(*key), Call { at, ..Call::new(Request::check(cost)) });
+        if plan.params.algorithm.stores_nothing() {
+            return Decision::deferred(decide(&plan.params, 0, 0, cost).0, plan.params, 0, 0, cost);
+        }
         match plan.is_log().then(|| self.log_call(Count::unlocked(&plan, key.hash), call)) {
             Some(Ok(logged)) if plan.block_when_limited == 0 => logged.decision,
             Some(Ok(logged)) => self.block_if_limited(*key, logged.decision, at),
@@ -179,127 +456,44 @@ impl Engine {
         self.decide(*key, Call { at, ..Call::new(Request::check(cost)) }).decision
     }
 
-    /// One look at the key's home bucket, and one CAS. The time can be up to `lag` older than the
-    /// word. The error is that time.
-    #[inline(always)]
-    fn attempt(
-        &self,
-        target: &Target<'_>,
-        hash: u64,
-        cost: u64,
-        now: impl FnOnce() -> u64,
-        lag: u64,
-    ) -> Result<Decision, u64> {
-        let (found, now) = (target.table.find_at_home(hash ^ target.salt, target.id), now());
-        if let Some(seen) =
-            found.filter(|it| it.word < HAS_ACCOUNT && self.is_current(target.version))
-        {
-            let (params, state) = (target.params, seen.word);
-            match target.decide(state, now, cost) {
-                (outcome, Some(charged)) if seen.replace_word(charged) => {
-                    return Ok(Decision::deferred(outcome, params, charged, now, cost));
-                }
-                // A refusal has no CAS to prove its word. It must also hold at the latest time that
-                // the reading could stand for.
-                (outcome @ Outcome::Limited, _)
-                    if with_gauge!(&params, state, now + lag, |gauge| !gauge.fits(cost))
-                        && seen.is_unchanged() =>
-                {
-                    return Ok(Decision::deferred(outcome, params, state, now, cost));
-                }
-                _ => {}
-            }
-        }
-        hint::rarely();
-        Err(now)
-    }
-
-    /// Admits a key that is new or not at home, or that has lost a race. An `early` time does for
-    /// that, since it can only refuse too much. `None` for anything else.
-    #[inline(always)]
-    fn check_anywhere(
-        &self,
-        target: &Target<'_>,
-        hash: u64,
-        cost: u64,
-        early: u64,
-        at: Option<u64>,
-    ) -> Option<Decision> {
-        let Target { table, params, id, evicts, salt, version } = *target;
-        (id != NO_ID).then_some(())?;
-        let updater = Updater {
-            engine: self,
-            table,
-            id,
-            params,
-            evicts,
-            version,
-            cost,
-            now: Cell::new(early),
-        };
-        let mut is_first = true;
-        let updated = table.update(
-            hash ^ salt,
-            &updater,
-            #[inline(always)]
-            |entry| {
-                if !std::mem::take(&mut is_first) && at.is_none() {
-                    updater.now.set(self.clock.glance());
-                }
-                let state = match entry {
-                    None => self.floor.new_state(&params, updater.now.get()),
-                    Some(entry) if entry.id == id && entry.word < HAS_ACCOUNT => entry.word,
-                    Some(_) => return (Change::None, None),
-                };
-                let charged = target.decide(state, updater.now.get(), cost).1;
-                (charged.map_or(Change::None, |word| Change::Put(Entry { id, word })), charged)
-            },
-        );
-        let charged = updated.ok().flatten()?;
-        Some(Decision::deferred(Outcome::Allowed, params, charged, updater.now.get(), cost))
-    }
-
     /// Starts loading the line that a check of the key under the limiter's own plan reads first.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn prefetcher(&self) -> impl Fn(u64) {
         let (table, salt) = (self.store.first.table(), self.own.cell().salt());
         move |hash| table.map_or((), |table| table.prefetch(hash ^ salt))
     }
 
     /// Checks each hash at its cost under the limiter's own plan. Admissions share a clock reading.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_each(&self, calls: &[(u64, u64)], mut decided: impl FnMut(Decision)) {
-        match self.own_target(|it| it.fits_a_word().then_some(it)) {
-            Some(target) if is_token_bucket(target.params.algorithm) => {
-                self.check_each_under(&target.known_as(Algorithm::TokenBucket), calls, decided);
-            }
-            Some(target) => self.check_each_under(&target, calls, decided),
-            None => {
-                calls.iter().for_each(|(hash, cost)| decided(self.check(Key::own(*hash), *cost)))
-            }
+        let target = self.target_of(&Choice::Own).filter(|it| it.algorithm.fits_a_word());
+        match target.and_then(Target::if_token_bucket) {
+            Some(bucket) => self.check_each_under(Some(bucket), calls, &mut decided),
+            None => self.check_each_under(target, calls, &mut decided),
         }
     }
 
     #[inline(always)]
     fn check_each_under(
         &self,
-        target: &Target<'_>,
+        target: Option<Target<'_>>,
         calls: &[(u64, u64)],
-        mut decided: impl FnMut(Decision),
+        decided: &mut impl FnMut(Decision),
     ) {
-        /// A shared reading can be of any age, so no refusal may rest on it.
-        const ANY_LAG: u64 = 1 << 62;
         let mut now = self.clock.glance();
-        for &(hash, cost) in calls {
-            match self.attempt(target, hash, cost, || now, ANY_LAG) {
-                Ok(decision) => decided(decision),
-                Err(_) => {
-                    let decision = self.check_own(hash, cost);
-                    // The calls after this one must not use an earlier time than it did.
-                    now = decision.time().unwrap_or_else(|| self.clock.glance());
-                    decided(decision);
-                }
+        for (hash, cost) in calls.iter().map(|(hash, cost)| (Key::own(*hash).hash, *cost)) {
+            if let Some(target) = &target
+                && self.is_unhindered(hash)
+                && let Some(decision) = self.attempt(target, hash, cost, Time::Shared(now))
+            {
+                decided(decision);
+                continue;
             }
+            hint::rarely();
+            let decision = self.check_any(&Key::own(hash), cost, None);
+            // The calls after this one must not use an earlier time than it did.
+            now = decision.time().unwrap_or_else(|| self.clock.glance());
+            decided(decision);
         }
     }
 }

@@ -93,7 +93,7 @@ impl Engine {
     }
 
     pub(crate) fn peek_n(&self, key: Key, cost: u64) -> Decision {
-        self.peek(key, Request::check(cost))
+        self.peek_at_home(&key, cost).unwrap_or_else(|| self.peek(key, Request::check(cost)))
     }
 
     /// Does what a refusal of `request` does, for a caller that has found it `refused` by a peek.

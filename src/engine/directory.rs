@@ -12,7 +12,7 @@ use once_cell::race::OnceBox;
 use super::change::{Changer, Usage};
 use super::decide::Effect;
 use super::key::Chosen;
-use super::plan::{LivePlan, salt_of_text};
+use super::plan::{LivePlan, PlanCell, salt_of_text};
 use super::registry::PlanSettings;
 use super::wait_queue::Wakeups;
 use super::word::Count;
@@ -77,11 +77,13 @@ struct Records {
 
 pub(crate) struct Directory {
     default: AtomicU64,
+    /// The default tier's. Relaxed: it only says where to look first, and a key has one slot (T4).
+    default_pool: AtomicU64,
     /// From a key's hash to twice its tier's index, or to an odd number for a policy of its own.
     listed: OnceBox<Table>,
     /// From a name's hash to its tier's index.
     names: Table,
-    tiers: Segments<OnceBox<TierPlans>>,
+    tiers: Segments<OnceBox<TierPlans>, 8>,
     /// Relaxed, as a plan's words are (P1).
     policies: Segments<[AtomicU64; 4]>,
     records: Mutex<Records>,
@@ -102,6 +104,17 @@ impl Directory {
         // Acquire: shows the tier's plans (D1).
         let tier = self.tier(tier.unwrap_or_else(|| self.default.load(Ordering::Acquire)) as u32)?;
         Some(Chosen::Live(tier.plans[usize::from(listing.is_some())].cell()))
+    }
+
+    /// The plan of a key that is plainly not listed, and the pool in which it is likely to be.
+    #[inline(always)]
+    pub(super) fn default_for(&self, listed_as: u64) -> Option<(&PlanCell, u32)> {
+        if matches!(self.listed.get(), Some(listed) if !listed.surely_lacks(listed_as)) {
+            return None;
+        }
+        // Acquire: shows the tier's plans (D1).
+        let tier = self.tier(self.default.load(Ordering::Acquire) as u32)?;
+        Some((tier.plans[0].cell(), self.default_pool.load(Ordering::Relaxed) as u32))
     }
 
     #[inline(always)]
@@ -163,6 +176,7 @@ impl Engine {
     pub(crate) fn with_tiers(settings: Settings) -> Result<Self, Error> {
         let directory = Directory {
             default: AtomicU64::new(0),
+            default_pool: AtomicU64::new(0),
             listed: OnceBox::new(),
             names: Table::new(Size::few_keys())?,
             tiers: Segments::default(),
@@ -190,7 +204,6 @@ impl Engine {
     }
 
     /// Whether a tier with a name of this hash is defined.
-    #[cfg(feature = "tracing")]
     pub(crate) fn has_tier(&self, named: u64) -> bool {
         self.directory.as_ref().is_some_and(|it| it.names.number(named).is_some())
     }
@@ -401,6 +414,8 @@ impl TierChange<'_> {
         self.directory.default.store(index.into(), Ordering::Release);
         if let Some(tier) = self.directory.tier(index) {
             self.engine.publish_own_policy(&tier.plans[0]);
+            let pool = tier.plans[0].cell().head().pool();
+            self.directory.default_pool.store(pool.into(), Ordering::Relaxed);
         }
     }
 

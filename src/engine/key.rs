@@ -53,10 +53,12 @@ impl Engine {
             Choice::Policy(policy) => Chosen::Policy(policy),
             #[cfg(feature = "tiers")]
             Choice::Tiered { listed_as, named } => {
-                match self.directory.as_ref().and_then(|it| it.choose(listed_as, named)) {
-                    Some(chosen) => chosen,
-                    None => Chosen::Live(self.own.cell()),
+                if let Some(directory) = &self.directory
+                    && let Some(chosen) = directory.choose(listed_as, named)
+                {
+                    return chosen;
                 }
+                Chosen::Live(self.own.cell())
             }
             Choice::Own => Chosen::Live(self.own.cell()),
         }

@@ -32,6 +32,7 @@ mod reset;
 mod saving;
 #[cfg(feature = "shared")]
 mod shared;
+mod shortcuts;
 mod stats;
 pub(crate) mod wait_queue;
 mod word;

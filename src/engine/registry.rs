@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use once_cell::race::OnceBox;
 
 use super::plan::{NO_ID, Plan, PlanCell, mix, salt_of_shape};
+use super::shortcuts::Shortcuts;
 use crate::algorithm::Params;
 use crate::clock::Clock;
 use crate::policy::{Algorithm, Policy};
-use crate::store::Owner;
 use crate::store::table::{Entry, IDS, Id, Size, Table};
+use crate::store::{NO_TIER, Owner};
 use crate::sync::{Mutex, Segments, unpoisoned};
 
 /// Models and fuzzers soon run out of ids, and reuse them at once.
@@ -81,6 +82,7 @@ pub(super) struct Registry {
     records: Segments<PlanCell>,
     /// From a layout's hash to its lasting id.
     index: OnceBox<Table>,
+    pub shortcuts: Shortcuts,
     /// The first shape that has had a plan, and a table of the others. Each is a salt, and whether
     /// it is a log's.
     first_shape: (u64, bool),
@@ -101,6 +103,7 @@ impl Registry {
         let registry = Self {
             records: Segments::default(),
             index: OnceBox::new(),
+            shortcuts: Shortcuts::new(Owner { tier: NO_TIER, ..first.owner }),
             first_shape: (first.salt, first.is_log()),
             other_shapes: OnceBox::new(),
             ids: Mutex::new(Ids { next: NO_ID + 1, free: VecDeque::new() }),
@@ -129,7 +132,9 @@ impl Registry {
     pub(super) fn find(&self, policy: &Policy, owner: Owner) -> Option<&PlanCell> {
         let layout = layout_of(policy, owner);
         let id = self.index.get()?.lasting_number(index_key(layout))?;
-        self.record(id as Id).filter(|it| layout_of(&it.policy(), it.owner()) == layout)
+        let record = self.record(id as Id)?;
+        let found = layout_of(&record.policy(), record.owner());
+        (0..4).all(|word| found[word] == layout[word]).then_some(record)
     }
 
     /// A plan whose id is never given up, or that has none if they have run out.
@@ -147,7 +152,9 @@ impl Registry {
         };
         found().unwrap_or_else(|| {
             let mut ids = unpoisoned(self.ids.lock());
-            found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock))
+            let plan = found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock));
+            self.find(&policy, owner).inspect(|record| self.shortcuts.offer(record));
+            plan
         })
     }
 
@@ -223,6 +230,6 @@ impl Registry {
 
     pub(super) fn bytes(&self) -> usize {
         let tables = [&self.index, &self.other_shapes].into_iter().filter_map(OnceBox::get);
-        self.records.bytes() + tables.map(Table::bytes).sum::<usize>()
+        self.records.bytes() + self.shortcuts.bytes() + tables.map(Table::bytes).sum::<usize>()
     }
 }

@@ -6,13 +6,13 @@
 macro_rules! operations {
     ($life:lifetime $(, $key:ident: $key_type:ty)?) => {
         /// Decides a call of cost 1, and charges it if it is admitted.
-        #[inline]
+        #[inline(always)]
         pub fn check(&self $(, $key: $key_type)?) -> $crate::Decision {
             self.check_n($($key,)? 1)
         }
 
         /// Decides a call of `cost`, and charges all of it or none. Cost 0 always passes.
-        #[inline]
+        #[inline(always)]
         pub fn check_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
             $crate::trace::decided(engine, key, engine.check(key, cost))

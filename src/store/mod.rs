@@ -87,7 +87,7 @@ impl Pool {
 pub(crate) struct Store {
     pub first: Pool,
     /// A tiered limiter's pools, from 1 up.
-    others: Option<Box<Segments<OnceBox<Pool>>>>,
+    others: Option<Box<Segments<OnceBox<Pool>, 8>>>,
     /// Allocated by the first call under a sliding log.
     logs: OnceBox<LogStore>,
     #[cfg(feature = "shared")]

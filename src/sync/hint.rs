@@ -5,10 +5,9 @@
 #[inline]
 pub(crate) fn rarely() {}
 
-/// Starts loading the cache line that holds `value`.
-#[inline(always)]
-pub(crate) fn prefetch<T>(value: &T) {
-    let address = std::ptr::from_ref(value);
+/// Starts loading the cache line that holds `address`.
+#[inline]
+pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch cannot fault, and SSE is part of x86-64.
     unsafe {
@@ -23,7 +22,7 @@ pub(crate) fn prefetch<T>(value: &T) {
 }
 
 /// The cycle counter on x86-64 and AArch64, and 0 elsewhere.
-#[inline(always)]
+#[inline]
 pub(crate) fn ticks() -> u64 {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: the instruction has no operands, and is part of x86-64.
@@ -41,7 +40,7 @@ pub(crate) fn ticks() -> u64 {
 
 /// Waits for earlier loads. Reading the cycle counter is not a memory access, so without this the
 /// processor may do it first.
-#[inline(always)]
+#[inline]
 pub(crate) fn finish_loads() {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: the fence has no operands, and SSE2 is part of x86-64.

@@ -21,7 +21,7 @@ mod x86_64 {
     pub(crate) struct AtomicPair([AtomicU64; 2]);
 
     impl AtomicPair {
-        #[inline(always)]
+        #[inline]
         pub(crate) fn load_half(&self, half: usize, order: Ordering) -> u64 {
             self.0[half % 2].load(order)
         }
@@ -42,7 +42,7 @@ mod x86_64 {
         }
 
         /// Sequentially consistent.
-        #[inline(always)]
+        #[inline]
         pub(crate) fn compare_exchange(&self, current: [u64; 2], new: [u64; 2]) -> bool {
             self.exchange(current, new).1
         }
@@ -53,7 +53,7 @@ mod x86_64 {
             self.0[0].fetch_or(bits, Ordering::SeqCst);
         }
 
-        #[inline(always)]
+        #[inline]
         fn exchange(&self, [mut low, mut high]: [u64; 2], new: [u64; 2]) -> ([u64; 2], bool) {
             let swapped: u8;
             // SAFETY: the address is that of `self`, which has 16 bytes, is aligned to them and is
@@ -93,7 +93,7 @@ mod portable {
     }
 
     impl AtomicPair {
-        #[inline(always)]
+        #[inline]
         pub(crate) fn load_half(&self, half: usize, order: Ordering) -> u64 {
             // An older AArch64 loads 16 bytes only by writing them back.
             #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
@@ -114,7 +114,7 @@ mod portable {
         }
 
         /// Sequentially consistent.
-        #[inline(always)]
+        #[inline]
         pub(crate) fn compare_exchange(&self, current: [u64; 2], new: [u64; 2]) -> bool {
             // Relaxed on failure: the loser reads afresh.
             let (current, new) = (join(current), join(new));

@@ -62,3 +62,20 @@ fn a_supplied_time_stands_for_the_clock() {
         }
     }
 }
+
+#[test]
+fn a_block_that_is_set_during_a_batch_holds_for_the_rest_of_it() {
+    let policy = "100/min".parse().unwrap();
+    let limiter = dripgate::Limiter::<u32>::builder(policy)
+        .clock(dripgate::ManualClock::new())
+        .build()
+        .unwrap();
+    let mut admitted = Vec::new();
+    limiter.check_batch([(&7, 1); 4], |position, decision| {
+        admitted.push(decision.is_allowed());
+        if position == 1 {
+            limiter.block_for(&7, std::time::Duration::from_secs(1)).unwrap();
+        }
+    });
+    assert_eq!(admitted, [true, true, false, false]);
+}

@@ -31,7 +31,7 @@ pub(crate) struct Totals {
 }
 
 impl Counters {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_write(&self) -> Write<'_> {
         // SeqCst, with the fence: either a change of policy sees this write under way, or the
         // writer sees that change (P3).
@@ -73,7 +73,7 @@ pub(crate) struct Write<'a> {
 }
 
 impl Drop for Write<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if !self.has_inserted {
             self.counters.other_writes.fetch_add(1, Ordering::Relaxed);

@@ -29,7 +29,7 @@ impl Progress {
         Self((level as u64) << 32 | moved as u64)
     }
 
-    #[inline(always)]
+    #[inline]
     fn level(self) -> usize {
         (self.0 >> 32) as usize
     }
@@ -40,7 +40,7 @@ impl Progress {
 }
 
 impl Table {
-    #[inline(always)]
+    #[inline]
     fn progress(&self) -> Progress {
         // Acquire: shows the copies that it counts.
         Progress(self.status[PROGRESS].load(Ordering::Acquire))
@@ -53,7 +53,7 @@ impl Table {
     }
 
     /// Whether what was just read in `level` is the truth, and not left behind by growth.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_latest(&self, level: &Level) -> bool {
         // Acquire: if a slot was frozen, the load below sees why.
         fence(Ordering::Acquire);

@@ -150,8 +150,8 @@ impl Table {
                 None => None,
             },
         };
-        Ok(found
-            .and_then(|found| self.outlast_twins(key, Claim { table: self, level, found }, caller)))
+        let Some(found) = found else { return Ok(None) };
+        Ok(self.outlast_twins(key, Claim { table: self, level, found }, caller))
     }
 
     /// Whether a new key would get a slot.
@@ -174,7 +174,7 @@ impl Table {
         let can_grow = self.size.rows(level.number + 1).is_some();
         let vacancy = self.vacancy(level, key, caller, caller.evicts_for().filter(|_| !can_grow));
         match vacancy {
-            Some(it) if it.weight == 0 && it.found.line / 2 == level.home(key) / 2 => Ok(vacancy),
+            Some(it) if it.weight == 0 && level.is_at_home(key, it.found.line) => Ok(vacancy),
             _ => self.choose_when_crowded(level, key, vacancy, caller),
         }
     }
@@ -224,7 +224,10 @@ impl Table {
         for first in level.path(key) {
             let lines = [first, first ^ 1].map(|line| (line, level.lines().get(line)));
             for (line, slots) in lines {
-                if let Some(slot) = slots?.slots_where(|slot| slot.tag().is_unused()).next() {
+                let slots = slots?;
+                if slots.has_unused()
+                    && let Some(slot) = slots.first_unused(slots.tags())
+                {
                     return Some(Vacancy {
                         found: Found { seen: slot.as_unused(), line },
                         weight: 0,
@@ -302,16 +305,16 @@ impl Table {
         if weight == 0 && found.seen.is_live() {
             caller.forget(found.seen.entry());
         }
-        let is_at_home = found.line / 2 == level.home(key) / 2;
-        if !is_at_home {
+        if !level.is_at_home(key, found.line) {
             level.count_overflow(key, found.line, 1);
         }
         let Some(seen) = found.seen.claim(key, write.number << 8 | shard as u64) else {
             level.count_overflow(key, found.line, -1);
             return None;
         };
-        if !found.seen.is_vacant() {
-            level.count_overflow(level.key_of(&found), found.line, -1);
+        let former = level.key_of(&found);
+        if !found.seen.is_vacant() && !level.is_at_home(former, found.line) {
+            level.count_overflow(former, found.line, -1);
         }
         if weight > 0 {
             counters.count_eviction();

@@ -14,7 +14,7 @@ const MOVED: u64 = 1 << (MARK_BITS - 1);
 /// In a model, marks that share a word would multiply the executions.
 const MARKS_PER_WORD: usize = if cfg!(dripgate_loom) { 1 } else { 64 / MARK_BITS };
 
-#[inline(always)]
+#[inline]
 fn scale(fraction: u64, range: usize) -> usize {
     ((u128::from(fraction) * range as u128) >> 64) as usize
 }
@@ -54,7 +54,7 @@ pub(super) enum Search<'a> {
 
 impl Level {
     pub(super) fn new(size: &Size, number: usize, memory: &Memory) -> Option<Self> {
-        let rows = size.rows(number)?;
+        let rows = size.rows(number).filter(|rows| *rows > 0)?;
         let buckets = rows << size.shard_bits;
         Some(Self {
             lines: memory.array(2 * number + 2, 2 * buckets)?,
@@ -81,7 +81,7 @@ impl Level {
         size_of::<Self>() + size_of_val(&*self.lines) + size_of_val(&*self.marks)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_settled(&self) -> bool {
         // Acquire: shows the keys that were copied here.
         self.is_settled.load(Ordering::Acquire) != 0
@@ -92,24 +92,33 @@ impl Level {
         self.is_settled.store(1, Ordering::Release);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn buckets(&self) -> usize {
         self.lines.len() / 2
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn lines(&self) -> &[Line] {
         &self.lines
     }
 
     /// The index of the line in which the key is looked for first.
-    #[inline(always)]
+    #[inline]
     pub(super) fn home(&self, key: u64) -> usize {
         scale(key << self.shift, self.lines.len())
     }
 
+    /// The two lines of the key's home bucket, its home line first.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub(super) fn home_lines(&self, key: u64) -> [&Line; 2] {
+        let home = self.home(key);
+        // SAFETY: `home` is a fraction of the number of lines, which `new` made even and not zero.
+        unsafe { [self.lines.get_unchecked(home), self.lines.get_unchecked(home ^ 1)] }
+    }
+
     /// The first line to look in of each bucket on the key's path, which stays within its shard.
-    #[inline(always)]
+    #[inline]
     pub(super) fn path(&self, key: u64) -> impl Iterator<Item = usize> {
         let home = self.home(key);
         let further = move |depth| self.line_at(key, home, depth);
@@ -137,15 +146,20 @@ impl Level {
     /// See [`Table::find_at_home`](super::Table::find_at_home).
     #[inline(always)]
     pub(super) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
-        let (home, tag) = (self.home(key), Tag::new(key, id));
-        let (line, other) = (self.lines.get(home)?, self.lines.get(home ^ 1)?);
-        let seen = line.select(tag).read_halves();
-        if seen.tag == tag {
-            return Some(seen);
+        let ([line, other], tag) = (self.home_lines(key), Tag::new(key, id));
+        // A limiter without keys has only this one, and the compiler knows it.
+        if key == 0 && line.0[0].tag() == tag {
+            return Some(Snapshot { tag, ..line.0[0].read_halves() });
         }
-        hint::rarely();
-        let seen = (!seen.tag.is_unused()).then(|| other.select(tag).read_halves())?;
-        (seen.tag == tag).then_some(seen)
+        // The same address as `other` if the array is aligned as it should be, in fewer steps.
+        hint::prefetch(std::ptr::from_ref(line).map_addr(|it| it ^ size_of::<Line>()));
+        let mut seen = line.select(|it| it == tag).read_halves();
+        if seen.tag != tag {
+            hint::rarely();
+            (!seen.tag.is_unused()).then_some(())?;
+            seen = other.select(|it| it == tag).read_halves();
+        }
+        (seen.tag == tag).then_some(Snapshot { tag, ..seen })
     }
 
     /// Looks along the key's path, past the slot `skipped`. A slot never moves within a level, so a
@@ -153,46 +167,80 @@ impl Level {
     #[inline(always)]
     pub(super) fn search(&self, key: u64, skipped: Option<&Slot>) -> Search<'_> {
         let mut pending = None;
-        for (depth, first) in self.path(key).enumerate() {
-            for line in [first, first ^ 1] {
-                let Some(slots) = self.lines.get(line) else { break };
-                let (ours, mut unused) = slots.search(key);
-                for slot in ours.filter(|slot| !skipped.is_some_and(|it| std::ptr::eq(it, *slot))) {
-                    let found = Found { seen: slot.read(), line };
-                    if found.seen.is_frozen() {
-                        return Search::Frozen;
-                    } else if found.seen.tag.is_for(key) && found.seen.is_live() {
-                        return Search::Live(found);
-                    } else if found.seen.tag.is_for(key) {
-                        pending = pending.or(Some(found));
-                    }
-                }
-                // No key lies past a slot that has never been used (T2).
-                if let Some(slot) = unused.next() {
-                    let unused = (depth == 0).then_some(Found { seen: slot.as_unused(), line });
-                    return Search::Absent { pending, unused };
-                }
-            }
-            if !self.has_overflowed(first / 2) {
+        let home = self.home(key);
+        if let Some(ended) = self.search_bucket(key, (home, true), skipped, &mut pending) {
+            return ended;
+        } else if !self.has_overflowed(home / 2) {
+            return Search::Absent { pending, unused: None };
+        }
+        self.search_past_home(key, skipped, pending)
+    }
+
+    #[inline(never)]
+    fn search_past_home<'a>(
+        &'a self,
+        key: u64,
+        skipped: Option<&Slot>,
+        mut pending: Option<Found<'a>>,
+    ) -> Search<'a> {
+        for first in self.path(key).skip(1) {
+            if let Some(ended) = self.search_bucket(key, (first, false), skipped, &mut pending) {
+                return ended;
+            } else if !self.has_overflowed(first / 2) {
                 break;
             }
         }
         Search::Absent { pending, unused: None }
     }
 
+    /// `None` if the key can still lie past the bucket that has the line `first`.
     #[inline(always)]
+    fn search_bucket<'a>(
+        &'a self,
+        key: u64,
+        (first, is_home): (usize, bool),
+        skipped: Option<&Slot>,
+        pending: &mut Option<Found<'a>>,
+    ) -> Option<Search<'a>> {
+        for line in [first, first ^ 1] {
+            let slots = self.lines.get(line)?;
+            // Each is loaded once, so that no slot is both missed as the key's and passed as used.
+            let tags = slots.tags();
+            for (slot, tag) in slots.0.iter().zip(tags) {
+                if !tag.is_for(key) || skipped.is_some_and(|it| std::ptr::eq(it, slot)) {
+                    continue;
+                }
+                let found = Found { seen: slot.read(), line };
+                if found.seen.is_frozen() {
+                    return Some(Search::Frozen);
+                } else if found.seen.tag.is_for(key) && found.seen.is_live() {
+                    return Some(Search::Live(found));
+                } else if found.seen.tag.is_for(key) {
+                    *pending = pending.or(Some(found));
+                }
+            }
+            // No key lies past a slot that has never been used (T2).
+            if let Some(slot) = slots.first_unused(tags) {
+                let unused = is_home.then_some(Found { seen: slot.as_unused(), line });
+                return Some(Search::Absent { pending: *pending, unused });
+            }
+        }
+        None
+    }
+
+    #[inline]
     fn mark(&self, bucket: usize) -> Option<(&AtomicU64, usize)> {
         Some((self.marks.get(bucket / MARKS_PER_WORD)?, bucket % MARKS_PER_WORD * MARK_BITS))
     }
 
-    #[inline(always)]
+    #[inline]
     fn read_mark(&self, bucket: usize) -> u64 {
         // Acquire: a bucket that has been moved has its keys in the next level.
         self.mark(bucket).map_or(0, |(word, shift)| word.load(Ordering::Acquire) >> shift)
     }
 
     /// Whether any key whose path has this bucket lies further on (T3).
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_overflowed(&self, bucket: usize) -> bool {
         !self.read_mark(bucket).is_multiple_of(MOVED)
     }
@@ -210,8 +258,13 @@ impl Level {
         }
     }
 
-    /// Counts the key in each bucket that its path passes before `line`, or with -1 takes it out.
     #[inline]
+    pub(super) fn is_at_home(&self, key: u64, line: usize) -> bool {
+        line / 2 == self.home(key) / 2
+    }
+
+    /// Counts the key in each bucket that its path passes before `line`, or with -1 takes it out.
+    #[inline(never)]
     pub(super) fn count_overflow(&self, key: u64, line: usize, change: i64) {
         let passed = self.path(key).map(|first| first / 2).take_while(|bucket| *bucket != line / 2);
         for (word, shift) in passed.filter_map(|bucket| self.mark(bucket)) {

@@ -72,23 +72,23 @@ pub(crate) trait Caller {
     fn weight(&self, entry: Entry) -> u64;
 
     /// If a full table may evict, the weight that the newcomer will have.
-    #[inline(always)]
+    #[inline]
     fn evicts_for(&self) -> Option<u64> {
         None
     }
 
     /// Called before an entry of no weight loses its slot.
-    #[inline(always)]
+    #[inline]
     fn forget(&self, _entry: Entry) {}
 
     /// Whether the ids that the caller knows still mean what they did.
-    #[inline(always)]
+    #[inline]
     fn is_current(&self) -> bool {
         true
     }
 
     /// The other tables in which the key may be, if there can ever be any.
-    #[inline(always)]
+    #[inline]
     fn other_tables(&self) -> Option<impl Iterator<Item = &Table>> {
         None::<std::iter::Empty<_>>
     }
@@ -167,7 +167,7 @@ impl Table {
         self.levels.get(number)?.get_or_try_init(allocate).ok()
     }
 
-    #[inline(always)]
+    #[inline]
     #[allow(unsafe_code)]
     fn latest(&self) -> &Level {
         // SAFETY: it has pointed to a box in `levels` since `in_memory`, and those outlive `&self`.
@@ -182,19 +182,16 @@ impl Table {
     }
 
     /// This thread's counters, and their index.
-    #[inline(always)]
+    #[inline]
     fn counters(&self) -> (&Counters, usize) {
         let index = thread_number() & (self.counters.len() - 1);
         (&self.counters[index], index)
     }
 
     /// Starts loading the key's home line.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn prefetch(&self, key: u64) {
-        let level = self.latest();
-        if let Some(line) = level.lines().get(level.home(key)) {
-            hint::prefetch(line);
-        }
+        hint::prefetch(self.latest().home_lines(key)[0]);
     }
 
     /// The key's slot, if it is in its home bucket and has this id. A miss proves nothing, and a hit
@@ -204,20 +201,26 @@ impl Table {
         self.latest().find_at_home(key, id)
     }
 
+    /// Whether one line shows that the key has no entry, as it does for most absent keys.
+    #[inline(always)]
+    pub(crate) fn surely_lacks(&self, key: u64) -> bool {
+        let level = self.latest();
+        level.is_settled() && level.home_lines(key)[0].ends_path_of(key)
+    }
+
     /// The key's entry.
     #[inline(always)]
     pub(crate) fn get(&self, key: u64) -> Option<Entry> {
+        if self.surely_lacks(key) { None } else { self.look_up(key) }
+    }
+
+    #[inline(never)]
+    fn look_up(&self, key: u64) -> Option<Entry> {
         let level = self.latest();
-        if level.is_settled()
-            && let Some(line) = level.lines().get(level.home(key))
-        {
-            let (mut ours, unused) = line.search(key);
-            match ours.next().map(slot::Slot::read) {
-                None if !unused.is_empty() => return None,
-                Some(seen) if seen.tag.is_for(key) && seen.is_live() && !seen.is_frozen() => {
-                    return Some(seen.entry());
-                }
-                _ => hint::rarely(),
+        if level.is_settled() {
+            let seen = level.home_lines(key)[0].select(|tag| tag.is_for(key)).read();
+            if seen.tag.is_for(key) && seen.is_live() && !seen.is_frozen() {
+                return Some(seen.entry());
             }
         }
         self.find(key).map(|(_, found)| found.seen.entry())

@@ -9,7 +9,7 @@ const NUMBER: Id = IDS.start;
 pub(crate) struct Plain<F: Fn(u64) -> bool>(pub F);
 
 impl<F: Fn(u64) -> bool> Caller for Plain<F> {
-    #[inline(always)]
+    #[inline]
     fn weight(&self, entry: Entry) -> u64 {
         if self.0(entry.word) { 0 } else { KEPT }
     }
@@ -24,7 +24,7 @@ pub(crate) enum Updated {
 }
 
 impl Table {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn number(&self, key: u64) -> Option<u64> {
         self.get(key).map(|entry| entry.word)
     }
@@ -32,7 +32,10 @@ impl Table {
     /// The same in a table whose numbers never change and are never removed.
     #[inline(always)]
     pub(crate) fn lasting_number(&self, key: u64) -> Option<u64> {
-        self.find_at_home(key, NUMBER).map(|seen| seen.word).or_else(|| self.number(key))
+        match self.find_at_home(key, NUMBER) {
+            Some(seen) => Some(seen.word),
+            None => self.look_up(key).map(|entry| entry.word),
+        }
     }
 
     /// Replaces the key's number by what `next` makes of it. A key without a slot has the number 0,

@@ -51,6 +51,7 @@ impl Size {
     }
 
     /// The buckets in each shard of a level. `None` if the table does not grow that far.
+    #[inline]
     pub(super) fn rows(&self, level: usize) -> Option<usize> {
         let Some(keys) = self.max_keys else {
             return (level < LEVELS).then(|| MOST_ROWS.min(1 << level));

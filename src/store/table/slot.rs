@@ -40,24 +40,24 @@ pub(crate) struct Entry {
 pub(super) struct Tag(u64);
 
 impl Tag {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(key: u64, id: Id) -> Self {
         Self(key << KEY_SHIFT | u64::from(id) << 1)
     }
 
-    #[inline(always)]
+    #[inline]
     fn id(self) -> Id {
         (self.0 >> 1) as Id % IDS.end
     }
 
     /// Whether the slot is the key's, live or pending, and frozen or not.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_for(self, key: u64) -> bool {
         let least = Self::new(0, PENDING).0;
         self.0.wrapping_sub(Self::new(key, PENDING).0) < (1 << KEY_SHIFT) - least
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_unused(self) -> bool {
         self.0 == 0
     }
@@ -68,7 +68,7 @@ impl Tag {
 pub(super) struct Slot(AtomicPair);
 
 impl Slot {
-    #[inline(always)]
+    #[inline]
     pub(super) fn tag(&self) -> Tag {
         // Relaxed: a slot that is picked by its tag is read again, and a search that must miss no
         // twin follows a fence.
@@ -76,7 +76,7 @@ impl Slot {
     }
 
     /// The tag and the word at one instant.
-    #[inline(always)]
+    #[inline]
     pub(super) fn read(&self) -> Snapshot<'_> {
         let [tag, word] = self.0.load();
         Snapshot { slot: self, tag: Tag(tag), word }
@@ -84,14 +84,14 @@ impl Slot {
 
     /// A tag and a word that may not belong together. A CAS from them, or
     /// [`is_unchanged`](Snapshot::is_unchanged), proves that they do (T1).
-    #[inline(always)]
+    #[inline]
     pub(super) fn read_halves(&self) -> Snapshot<'_> {
         // Acquire: puts our clock reading after that of whoever wrote the word.
         Snapshot { slot: self, tag: self.tag(), word: self.0.load_half(1, Ordering::Acquire) }
     }
 
     /// The slot as it is if it has never been used.
-    #[inline(always)]
+    #[inline]
     pub(super) fn as_unused(&self) -> Snapshot<'_> {
         // Relaxed: it is zero, unless a damaged file has left something that every CAS would miss.
         Snapshot { slot: self, tag: Tag(0), word: self.0.load_half(1, Ordering::Relaxed) }
@@ -118,54 +118,42 @@ pub(super) struct Line(pub [Slot; LINE_SLOTS]);
 unsafe impl Atomics for Line {}
 
 impl Line {
-    /// The slot with this tag, or else the last. It has no branch to mispredict.
+    /// The slot whose tag is `wanted`, or else the last. It has no branch to mispredict.
     #[inline(always)]
-    pub(super) fn select(&self, tag: Tag) -> &Slot {
+    pub(super) fn select(&self, wanted: impl Fn(Tag) -> bool) -> &Slot {
         let [others @ .., last] = &self.0;
-        others.iter().fold(last, |found, slot| select_unpredictable(slot.tag() == tag, slot, found))
+        others
+            .iter()
+            .fold(last, |found, slot| select_unpredictable(wanted(slot.tag()), slot, found))
     }
 
-    /// A bit for each slot that is `wanted`, the first slot's lowest.
+    /// Whether the key is in none of its slots, and the last has never been used (T2).
     #[inline(always)]
-    pub(super) fn slots_where(&self, wanted: impl Fn(&Slot) -> bool) -> Slots<'_> {
-        let bits = self.0.iter().rev().fold(0, |bits, slot| 2 * bits + u32::from(wanted(slot)));
-        Slots { line: self, bits }
+    pub(super) fn ends_path_of(&self, key: u64) -> bool {
+        let [others @ .., _] = &self.0;
+        self.has_unused() && !others.iter().any(|slot| slot.tag().is_for(key))
     }
 
-    /// The slots that are the key's, and those that have never been used. Each tag is loaded once.
-    #[inline(always)]
-    pub(super) fn search(&self, key: u64) -> (Slots<'_>, Slots<'_>) {
-        let (mut ours, mut unused) = (0, 0);
-        for tag in self.0.iter().rev().map(Slot::tag) {
-            ours = 2 * ours + u32::from(tag.is_for(key));
-            unused = 2 * unused + u32::from(tag.is_unused());
-        }
-        (Slots { line: self, bits: ours }, Slots { line: self, bits: unused })
+    #[inline]
+    pub(super) fn tags(&self) -> [Tag; LINE_SLOTS] {
+        let mut tags = [Tag(0); LINE_SLOTS];
+        (0..LINE_SLOTS).for_each(|index| tags[index] = self.0[index].tag());
+        tags
     }
-}
 
-/// Some of a line's slots, in order.
-#[derive(Clone, Copy)]
-pub(super) struct Slots<'a> {
-    line: &'a Line,
-    bits: u32,
-}
-
-impl Slots<'_> {
-    #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.bits == 0
+    /// The first slot that had never been used when `tags` were loaded.
+    #[inline]
+    pub(super) fn first_unused(&self, tags: [Tag; LINE_SLOTS]) -> Option<&Slot> {
+        let earlier = |found, index: usize| {
+            select_unpredictable(tags[index].is_unused(), Some(&self.0[index]), found)
+        };
+        (0..LINE_SLOTS).rev().fold(None, earlier)
     }
-}
 
-impl<'a> Iterator for Slots<'a> {
-    type Item = &'a Slot;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<&'a Slot> {
-        let first = std::num::NonZeroU32::new(self.bits)?.trailing_zeros() as usize;
-        self.bits &= self.bits - 1;
-        Some(&self.line.0[first % LINE_SLOTS])
+    /// Whether any slot has never been used. They are taken in order (T2).
+    #[inline]
+    pub(super) fn has_unused(&self) -> bool {
+        self.0[LINE_SLOTS - 1].tag().is_unused()
     }
 }
 
@@ -178,54 +166,54 @@ pub(crate) struct Snapshot<'a> {
 }
 
 impl Snapshot<'_> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn entry(&self) -> Entry {
         Entry { id: self.tag.id(), word: self.word }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn key_bits(&self) -> u64 {
         self.tag.0 >> KEY_SHIFT
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_vacant(&self) -> bool {
         self.tag.id() == VACANT
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_pending(&self) -> bool {
         self.tag.id() == PENDING
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_live(&self) -> bool {
         self.tag.id() > PENDING
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_frozen(&self) -> bool {
         self.tag.0 & FROZEN != 0
     }
 
-    #[inline]
-    pub(crate) fn is_unchanged(&self) -> bool {
+    #[inline(always)]
+    pub(crate) fn is_unchanged(self) -> bool {
         self.slot.0.load() == [self.tag.0, self.word]
     }
 
-    #[inline(always)]
+    #[inline]
     fn swap(&self, new: [u64; 2]) -> bool {
         self.slot.0.compare_exchange([self.tag.0, self.word], new)
     }
 
     /// Stores another word under the same key and id.
-    #[inline(always)]
+    #[inline]
     #[must_use]
     pub(crate) fn replace_word(&self, word: u64) -> bool {
         self.swap([self.tag.0, word])
     }
 
-    #[inline(always)]
+    #[inline]
     #[must_use]
     pub(super) fn replace(&self, key: u64, entry: Entry) -> bool {
         self.swap([Tag::new(key, entry.id).0, entry.word])
