@@ -9,7 +9,7 @@ use std::hint::select_unpredictable;
 use super::counters::Write;
 use super::level::{Found, Level, Search};
 use super::slot::{LINE_SLOTS, Snapshot};
-use super::{Caller, Change, Denied, Entry, IS_CROWDED, KEPT, Table};
+use super::{Caller, Change, Denied, Entry, IS_CROWDED, KEPT, Table, WATCHED_KEY};
 use crate::sync::{Ordering, fence_after_write, hint};
 
 /// The share of slots in debt, in percent, from which a table grows or evicts. Just after growth a
@@ -19,6 +19,11 @@ const CROWDED_PERCENT: usize = 72;
 const SAMPLED_LINES: usize = 1024;
 /// One in this many newcomers that meet a full bucket takes that sample, or fewer in a large table.
 const FEWEST_PER_SAMPLE: usize = if cfg!(any(dripgate_loom, fuzzing)) { 1 } else { 256 };
+
+/// Up to this size, 256 KiB, a table also grows for keys that recover and come back.
+const ROOMY_SLOTS: usize = 1 << 14;
+/// The inserts for which one newcomer is watched.
+const WATCHED_WRITES: u64 = 4096;
 
 /// What happens to a new key when the table is full of keys in debt and cannot grow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -145,6 +150,7 @@ impl Table {
     ) -> Result<Option<Claim<'a>>, Denied> {
         let found = match search {
             Search::Absent { pending: Some(pending), .. } => Some(pending),
+            _ if C::MAY_GROW && self.keys_return(level, key, write) && self.grow(level) => None,
             _ => match self.choose_slot(level, key, caller)? {
                 Some(vacancy) => self.claim(level, vacancy, (key, write), caller),
                 None => None,
@@ -152,6 +158,24 @@ impl Table {
         };
         let Some(found) = found else { return Ok(None) };
         Ok(self.outlast_twins(key, Claim { table: self, level, found }, caller))
+    }
+
+    /// Whether a small table keeps giving slots to the same keys. Those that recover between their
+    /// calls would take each other's for ever, at several times the cost of a check. It watches one
+    /// newcomer at a time, so keys that come only once are never taken for such.
+    #[inline]
+    fn keys_return(&self, level: &Level, key: u64, write: &Write<'_>) -> bool {
+        let slots = level.lines().len() * LINE_SLOTS;
+        if slots >= ROOMY_SLOTS || self.size.max_keys.is_some() || self.size.is_for_few_keys() {
+            return false;
+        }
+        // Relaxed: it only says when to grow.
+        let (watched, mark) = (&self.status[WATCHED_KEY], key << 1 | 1);
+        let has_returned = watched.load(Ordering::Relaxed) == mark;
+        if has_returned || (write.number + 1).is_multiple_of(WATCHED_WRITES) {
+            watched.store(if has_returned { 0 } else { mark }, Ordering::Relaxed);
+        }
+        has_returned
     }
 
     /// Whether a new key would get a slot.
@@ -416,5 +440,29 @@ impl Caller for Copier {
 
     fn weight(&self, _: Entry) -> u64 {
         KEPT
+    }
+}
+
+#[cfg(all(test, not(dripgate_loom)))]
+mod tests {
+    use crate::store::table::{KEY_MASK, Size, Table};
+
+    /// The bytes that a table gains by calls of these keys, each of which recovers at once.
+    fn growth(keys: impl Iterator<Item = u64>) -> usize {
+        let table = Table::new(Size::new(None)).unwrap();
+        let before = table.bytes();
+        for key in keys.map(|key| fastrand::Rng::with_seed(key).u64(..) & KEY_MASK) {
+            table.update_number(key, |_| true, |_| Some(1));
+        }
+        table.bytes() - before
+    }
+
+    #[test]
+    fn recovered_keys_grow_a_table_only_if_they_come_back_and_only_a_little() {
+        assert_eq!(growth(0..100_000), 0);
+        assert!((48_000..540_000).contains(&growth((0..1_000).cycle().take(100_000))));
+        let among_a_flood =
+            (0..300_000).map(|call| if call % 3 == 0 { call % 1_500 } else { call });
+        assert!(growth(among_a_flood) < 540_000);
     }
 }

@@ -97,6 +97,7 @@ pub(crate) trait Caller {
 /// The words of `Table::status`.
 const PROGRESS: usize = 0;
 const IS_CROWDED: usize = 1;
+const WATCHED_KEY: usize = 2;
 
 pub(crate) struct Table {
     /// One of `levels`: the latest that this process has seen.
@@ -122,7 +123,7 @@ impl Table {
     /// One with `max_keys` takes and touches all the memory that it will ever use.
     pub(crate) fn in_memory(size: Size, memory: Memory, rank: u64) -> Result<Self, Error> {
         let allocate = || {
-            let (status, counters) = (memory.array(0, 2)?, memory.array(1, size.counter_shards())?);
+            let (status, counters) = (memory.array(0, 3)?, memory.array(1, size.counter_shards())?);
             let (latest, levels) = (AtomicPtr::default(), Default::default());
             let table = Self {
                 latest,
