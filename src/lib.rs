@@ -48,6 +48,7 @@ mod metrics;
 mod policy;
 #[cfg(feature = "save")]
 mod save;
+mod stable_key;
 mod store;
 mod sync;
 mod trace;

@@ -7,8 +7,7 @@
 
 use std::time::Duration;
 
-use crate::engine::{Engine, Key};
-use crate::{Decision, Limit, Outcome, Verdict};
+use crate::{Decision, Outcome};
 
 /// Emits an event, unless this thread is inside one of ours: a subscriber may use a limiter itself.
 macro_rules! emit {
@@ -36,29 +35,6 @@ impl Emitting {
 impl Drop for Emitting {
     fn drop(&mut self) {
         Self::IS_EMITTING.set(false);
-    }
-}
-
-/// Reports `decision` if it is a refusal, and hands it on.
-#[inline(always)]
-pub(crate) fn decided(engine: &Engine, key: Key, decision: Decision) -> Decision {
-    if cfg!(feature = "tracing") && !decision.is_allowed() {
-        refused_by(engine, key, decision);
-    }
-    decision
-}
-
-#[cold]
-fn refused_by(engine: &Engine, key: Key, refusal: Decision) {
-    refused(engine.name(), engine.tier(key), &refusal);
-}
-
-/// Reports a group's refusal, as that of the limit with the longest wait.
-#[inline(always)]
-pub(crate) fn verdict(limits: &[Limit<'_>], verdict: &Verdict<'_>) {
-    #[cfg(feature = "tracing")]
-    if let Some(limit) = verdict.refused_at().and_then(|place| limits.get(place)) {
-        refused_by(limit.engine, limit.key, verdict.decision());
     }
 }
 
@@ -118,35 +94,15 @@ pub(crate) fn blocked(limiter: &str, tier: Option<&str>, length: Duration, reaso
     emit!(INFO, limiter, tier, reason, ?length, "blocked a key");
 }
 
-/// A refusal has started the key's automatic block.
-#[inline]
-pub(crate) fn blocked_when_limited(engine: &Engine, key: Key, nanos: u64) {
-    if cfg!(feature = "tracing") {
-        blocked(engine.name(), engine.tier(key), Duration::from_nanos(nanos), "block_when_limited");
-    }
-}
-
 /// A key that should be blocked is not.
 #[inline]
 pub(crate) fn no_room_for_block(limiter: &str) {
     emit!(WARN, limiter, table = "blocks", reason = "table_full", "no room to block a key");
 }
 
-/// Reports `tier` if the limiter has none of that name.
-#[cfg(feature = "tiers")]
-#[inline(always)]
-pub(crate) fn named_tier<K: ToOwned + ?Sized>(limiter: &crate::TieredLimiter<K>, tier: &str) {
-    #[cfg(feature = "tracing")]
-    if tracing::event_enabled!(target: "dripgate", tracing::Level::WARN)
-        && !limiter.state.engine.has_tier(limiter.state.hash_of_name(tier))
-    {
-        unknown_tier(limiter.name(), tier);
-    }
-}
-
 #[cfg(all(feature = "tiers", feature = "tracing"))]
 #[cold]
-fn unknown_tier(limiter: &str, tier: &str) {
+pub(crate) fn unknown_tier(limiter: &str, tier: &str) {
     emit!(WARN, limiter, tier, reason = "unknown_tier", "no tier has this name");
 }
 

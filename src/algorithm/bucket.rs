@@ -6,26 +6,17 @@
 
 use std::hint::select_unpredictable;
 
+use super::params::{FRACTION, slope_and_unit};
 use super::{Gauge, Params, Patience, Turn, WordGauge};
 use crate::policy::range::MAX_STATE;
 use crate::policy::{Algorithm, Policy};
+use crate::sync::hint;
 
-/// Fraction bits of the slope, which is at most 8 units per nanosecond. Rounding it up gains under
-/// a third of a unit in ten years.
-const FRACTION: u32 = 60;
 /// Minting stops here, which closes the gate instead of wrapping: after 146 years at up to 500
 /// million per second, and 18 years at the top rate.
 const HORIZON: u64 = 1 << 62;
 /// The nanoseconds in which no slope reaches the horizon.
 const SHORT_OF_HORIZON: u64 = HORIZON / 8;
-
-/// Units per nanosecond, rounded up so that nothing exact is refused, and units per token.
-pub(super) fn slope_and_unit(policy: &Policy) -> (u64, u64) {
-    // With two units or more to a token, the two roundings together stay under one token.
-    let unit = (policy.period_ns() / policy.count().max(1)).max(2);
-    let per_period = u128::from(unit) * u128::from(policy.count());
-    ((per_period << FRACTION).div_ceil(policy.period_ns().max(1).into()) as u64, unit)
-}
 
 /// Units minted by `now`, with their fraction.
 #[inline(always)]
@@ -37,14 +28,9 @@ fn minted_exactly(params: &Params, now: u64) -> u128 {
 /// The whole part of [`minted_exactly`].
 #[inline(always)]
 fn minted(params: &Params, now: u64) -> u64 {
-    // As `sync::hint::rarely`, which this layer may not know.
-    #[cold]
-    #[inline]
-    fn rarely() {}
-
     let elapsed = now.wrapping_sub(params.origin);
     if elapsed >= SHORT_OF_HORIZON {
-        rarely();
+        hint::rarely();
         return (minted_exactly(params, now) >> FRACTION) as u64;
     }
     // Here nothing needs clamping, and shifting first leaves the answer in the product's high

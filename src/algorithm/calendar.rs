@@ -28,7 +28,7 @@ impl Params {
     #[inline(always)]
     pub(super) fn is_from_a_wrong_clock(&self, number: u64, current: u64, now: u64) -> bool {
         let unix = unix_time(self.origin, now);
-        // A search for a slot also asks this of free ones' noise, which is spared the zone's rules.
+        // This spares the zone's rules where the answer is plain.
         let is_surely_far =
             (number - current - 1).saturating_mul(self.scale) > CALENDAR_FARTHEST_AHEAD;
         unix >= EARLIEST_BELIEVED
@@ -46,5 +46,18 @@ impl Params {
     pub(crate) fn calendar_start(&self, number: u64, now: u64) -> Option<u64> {
         let unix = Calendar::with_id(self.quotient as u16)?.start_of(number);
         (unix <= END_OF_TIME).then(|| unix.saturating_add_signed(-wall::lead(self.origin, now)))
+    }
+
+    /// When a window starts, in Unix time.
+    pub(crate) fn unix_start(&self, number: u64) -> Option<u64> {
+        Some(Calendar::with_id(self.quotient as u16)?.start_of(number))
+            .filter(|it| *it <= END_OF_TIME)
+    }
+
+    /// The window that holds a Unix time, if the wall clock shows an earlier one at `now`.
+    #[inline(always)]
+    pub(crate) fn number_if_ahead(&self, unix: u64, now: u64) -> Option<u64> {
+        let shown = now.saturating_add_signed(wall::lead(self.origin, now));
+        Some(Calendar::with_id(self.quotient as u16).filter(|_| unix > shown)?.number_at(unix))
     }
 }

@@ -10,7 +10,7 @@ use crate::policy::range::MAX_STATE;
 
 pub(crate) struct CounterGauge {
     params: Params,
-    number: u64,
+    pub(super) number: u64,
     previous: u64,
     current: u64,
     /// Nanoseconds until this window ends: the weight of `previous`, out of one period.
@@ -50,7 +50,7 @@ impl CounterGauge {
     }
 
     #[inline(always)]
-    fn pack(params: &Params, number: u64, previous: u64, current: u64) -> u64 {
+    pub(super) fn pack(params: &Params, number: u64, previous: u64, current: u64) -> u64 {
         (number << params.unit | previous) << params.unit | current
     }
 
@@ -173,15 +173,5 @@ impl CounterGauge {
         let field = CountField::of(&self.params);
         let previous = field.listed(self.opened().saturating_sub(self.params.scale), self.previous);
         previous.into_iter().chain(field.listed(self.opened(), self.current)).collect()
-    }
-
-    pub(super) fn state_of(params: &Params, standing: &super::standing::Standing) -> u64 {
-        let counts = standing.counts_within(2 * params.scale, standing.at);
-        let Some(&(latest, _)) = counts.last() else { return 0 };
-        let gauge = Self::new(params, 0, standing.at.max(latest));
-        let (previous, current) =
-            counts.split_at(counts.partition_point(|it| it.0 < gauge.opened()));
-        let count = |counts| CountField::of(params).add(0, super::standing::total(counts));
-        Self::pack(params, gauge.number, count(previous), count(current))
     }
 }

@@ -1,4 +1,5 @@
-//! The arithmetic: pure functions of a state, a time and a cost. No atomics and no clock.
+//! The arithmetic: pure functions of a state, a time and a cost. No atomics, and no clock
+//! but that a calendar window asks how the wall clock is set.
 //!
 //! Each algorithm is a [`Gauge`], a key's standing at one instant. [`grant`] turns a gauge and a
 //! [`Request`] into an answer, so every operation has one implementation. Times are nanoseconds
@@ -8,7 +9,9 @@ pub(crate) mod bucket;
 #[cfg(feature = "calendar")]
 mod calendar;
 pub(crate) mod counter;
+mod dispatch;
 mod forecast;
+mod gauge;
 pub(crate) mod ledger;
 pub(crate) mod log;
 mod params;
@@ -16,111 +19,12 @@ mod request;
 mod ring;
 #[cfg(feature = "save")]
 pub(crate) mod standing;
+mod ticks;
 pub(crate) mod window;
 
+pub(crate) use dispatch::{per_algorithm, with_gauge};
 pub(crate) use forecast::Forecast;
-pub(crate) use params::{Params, per_algorithm, with_gauge};
+pub(crate) use gauge::{ConstantGauge, Gauge, Patience, Turn, WordGauge};
+pub(crate) use params::Params;
 pub use request::Outcome;
-pub(crate) use request::{Figures, Grant, Patience, Request, grant};
-
-/// A key's standing at one instant.
-pub(crate) trait Gauge {
-    /// The largest cost that can ever fit.
-    fn capacity(&self) -> u64;
-
-    /// Whether `cost`, which is at most the capacity, may go now.
-    fn fits(&self, cost: u64) -> bool;
-
-    fn remaining(&self) -> u64;
-
-    /// The cost that still counts, rounded up. It can be more than the capacity.
-    fn used(&self) -> u64;
-
-    /// When `remaining` reaches `cost`, given that it is lower now. `None` past the horizon.
-    fn room_at(&self, cost: u64) -> Option<u64>;
-
-    /// When `cost` fits, given that it does not now.
-    fn ready_at(&self, cost: u64) -> Option<u64> {
-        self.room_at(cost)
-    }
-
-    /// When the key equals a new one: any time not after now if it already does.
-    fn recovered_at(&self) -> Option<u64>;
-
-    /// When a reservation of `cost` may go. `None` where the request is an ordinary check.
-    fn turn(&self, _cost: u64, _patience: Patience) -> Option<Turn> {
-        None
-    }
-}
-
-/// A gauge whose state is one word.
-pub(crate) trait WordGauge: Gauge {
-    /// The state after adding `cost`, saturating.
-    fn charged(&self, cost: u64) -> u64;
-
-    /// [`charged`](Self::charged) for a cost that fits, and so cannot saturate.
-    fn admitted(&self, cost: u64) -> u64;
-
-    /// The state with [`used`](Gauge::used) lower by `cost`, or else zero.
-    fn credited(&self, cost: u64) -> u64;
-
-    /// Orders keys by how much they have used, without a division. Zero exactly when the key equals
-    /// a new one.
-    fn rank(&self) -> u64;
-}
-
-/// The answer to a reservation.
-pub(crate) enum Turn {
-    /// The call may go at this time.
-    At(u64),
-    /// The queue has room again at this time.
-    QueueFull(Option<u64>),
-    Never,
-}
-
-/// The gauge of `unlimited` and `blocked`.
-pub(crate) struct ConstantGauge(pub u64);
-
-impl Gauge for ConstantGauge {
-    fn capacity(&self) -> u64 {
-        self.0
-    }
-
-    fn fits(&self, _: u64) -> bool {
-        true
-    }
-
-    fn remaining(&self) -> u64 {
-        self.0
-    }
-
-    fn used(&self) -> u64 {
-        0
-    }
-
-    fn room_at(&self, _: u64) -> Option<u64> {
-        None
-    }
-
-    fn recovered_at(&self) -> Option<u64> {
-        Some(0)
-    }
-}
-
-impl WordGauge for ConstantGauge {
-    fn charged(&self, _: u64) -> u64 {
-        0
-    }
-
-    fn admitted(&self, _: u64) -> u64 {
-        0
-    }
-
-    fn credited(&self, _: u64) -> u64 {
-        0
-    }
-
-    fn rank(&self) -> u64 {
-        0
-    }
-}
+pub(crate) use request::{Figures, Grant, Request, grant};

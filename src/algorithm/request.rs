@@ -1,6 +1,6 @@
 //! What a caller can ask of any algorithm, and the answer.
 
-use super::{Gauge, Turn};
+use super::gauge::{Gauge, Patience, Turn};
 
 /// Why a call was admitted or refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,17 +30,6 @@ pub(crate) enum Request {
     Charge(u64),
     /// This cost, now or at a later turn.
     Reserve { cost: u64, patience: Patience },
-}
-
-/// How far ahead a reservation may lie.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
-    /// As far as a leaky bucket's queue reaches. On a token bucket, not at all.
-    Queue,
-    /// As far as a leaky bucket's queue reaches. On a token bucket, without bound.
-    QueueOrDebt,
-    /// Up to this time, whatever the queue's length.
-    Until(u64),
 }
 
 impl Request {

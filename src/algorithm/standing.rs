@@ -1,8 +1,8 @@
-//! What one key has used, in terms that hold under any policy that it carries over to.
+//! What one key has used, in the terms of a save, which hold under any policy of its shape.
 
 use super::bucket::BucketGauge;
 use super::counter::CounterGauge;
-use super::window::WindowGauge;
+use super::window::{CountField, WindowGauge};
 use super::{Gauge, Params, WordGauge, with_gauge};
 use crate::policy::Algorithm;
 use crate::policy::range::MAX_STATE;
@@ -69,7 +69,7 @@ impl Standing {
     }
 
     /// The counts that began less than `span` before `time`.
-    pub(super) fn counts_within(&self, span: u64, time: u64) -> &[(u64, u64)] {
+    fn counts_within(&self, span: u64, time: u64) -> &[(u64, u64)] {
         &self.counts[self.counts.partition_point(|(start, _)| start.saturating_add(span) <= time)..]
     }
 
@@ -92,7 +92,7 @@ impl Standing {
     }
 }
 
-pub(super) fn total(counts: &[(u64, u64)]) -> u64 {
+fn total(counts: &[(u64, u64)]) -> u64 {
     counts.iter().fold(0, |total, (_, count)| total.saturating_add(*count))
 }
 
@@ -137,4 +137,33 @@ pub(crate) fn units_of(debt: u128, unit: u64) -> u64 {
     let (whole, part) = ((debt >> DEBT_FRACTION) as u64, u128::from(debt as u64));
     let part = (part * u128::from(unit)).div_ceil(1 << DEBT_FRACTION) as u64;
     whole.saturating_mul(unit).saturating_add(part)
+}
+
+impl WindowGauge {
+    /// All that still counts goes into the latest window.
+    fn state_of(params: &Params, standing: &Standing) -> u64 {
+        let fresh = Self::new(params, 0, standing.at);
+        let is_calendar = params.algorithm.is_calendar();
+        let open = match is_calendar {
+            true => standing.counts_within(1, fresh.number),
+            false => standing.counts_within(params.scale, standing.at),
+        };
+        let Some(&(start, _)) = open.last() else { return 0 };
+        let number =
+            if is_calendar { start } else { start.saturating_sub(params.origin) / fresh.tick() };
+        let count = CountField::of(params).add(0, total(open));
+        number.min(Self::last_number(params)) << params.unit | count
+    }
+}
+
+impl CounterGauge {
+    fn state_of(params: &Params, standing: &Standing) -> u64 {
+        let counts = standing.counts_within(2 * params.scale, standing.at);
+        let Some(&(latest, _)) = counts.last() else { return 0 };
+        let gauge = Self::new(params, 0, standing.at.max(latest));
+        let (previous, current) =
+            counts.split_at(counts.partition_point(|it| it.0 < gauge.opened()));
+        let count = |counts| CountField::of(params).add(0, total(counts));
+        Self::pack(params, gauge.number, count(previous), count(current))
+    }
 }

@@ -41,7 +41,7 @@ impl CountField {
 
 pub(crate) struct WindowGauge {
     params: Params,
-    number: u64,
+    pub(super) number: u64,
     count: u64,
     /// The two as a state.
     packed: u64,
@@ -86,11 +86,11 @@ impl WindowGauge {
     }
 
     #[inline(always)]
-    fn last_number(params: &Params) -> u64 {
+    pub(super) fn last_number(params: &Params) -> u64 {
         (MAX_STATE >> params.unit) - 1
     }
 
-    fn tick(&self) -> u64 {
+    pub(super) fn tick(&self) -> u64 {
         window_tick(self.params.algorithm, self.params.scale)
     }
 
@@ -198,20 +198,5 @@ impl CountField {
 impl WindowGauge {
     pub(super) fn counts(&self) -> Vec<(u64, u64)> {
         CountField::of(&self.params).listed(self.opened(), self.count).into_iter().collect()
-    }
-
-    /// All that still counts goes into the latest window.
-    pub(super) fn state_of(params: &Params, standing: &super::standing::Standing) -> u64 {
-        let fresh = Self::new(params, 0, standing.at);
-        let is_calendar = params.algorithm.is_calendar();
-        let open = match is_calendar {
-            true => standing.counts_within(1, fresh.number),
-            false => standing.counts_within(params.scale, standing.at),
-        };
-        let Some(&(start, _)) = open.last() else { return 0 };
-        let number =
-            if is_calendar { start } else { start.saturating_sub(params.origin) / fresh.tick() };
-        let count = CountField::of(params).add(0, super::standing::total(open));
-        number.min(Self::last_number(params)) << params.unit | count
     }
 }

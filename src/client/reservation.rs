@@ -9,8 +9,9 @@ use crate::algorithm::{Patience, Request};
 use crate::clock::nanos;
 use crate::engine::new_ticket;
 use crate::limiter::Route;
+use crate::limiter::report;
 use crate::limiter::wait::{Progress, Timer};
-use crate::{Algorithm, Decision, Outcome, Receipt, Wait, trace};
+use crate::{Algorithm, Decision, Outcome, Receipt, Wait};
 
 /// A turn that is collected this many nanoseconds after it was expected may have lain unused.
 const OVERDUE: u64 = 100_000_000;
@@ -43,7 +44,7 @@ impl Reservation {
 
     /// Reports a refusal that no [`Wait`] has reported.
     pub(super) fn traced(&self, refusal: Decision) -> Decision {
-        trace::decided(&self.route.engine, self.route.key, refusal)
+        report::decided(&self.route.engine, self.route.key, refusal)
     }
 
     pub(super) fn has_turn(&self) -> bool {
@@ -107,7 +108,7 @@ impl Reservation {
                 };
                 if max_wait.is_some_and(|max_wait| nanos(max_wait) < end - now) {
                     let blocked = engine.peek_n(*key, 0).during_block(Outcome::Blocked, end - now);
-                    return Progress::Done(Err(trace::decided(engine, *key, blocked)));
+                    return Progress::Done(Err(report::decided(engine, *key, blocked)));
                 } else if let Some(sleep) =
                     clock.sleep_until(end.min(now + POLL_INTERVAL), new_ticket(), waker)
                 {

@@ -122,7 +122,10 @@ impl Engine {
         let start = at.unwrap_or(now);
         match self.blocks.start(key.hash, now, (start, start + length)) {
             Updated::Stored(end) => {
-                trace::blocked_when_limited(self, key, length);
+                if cfg!(feature = "tracing") {
+                    let (length, tier) = (Duration::from_nanos(length), self.tier(key));
+                    trace::blocked(self.name(), tier, length, "block_when_limited");
+                }
                 decision.during_block(Outcome::Limited, end.saturating_sub(start))
             }
             // Of refusals that race, one starts the block.

@@ -77,23 +77,3 @@ impl Floor {
         0
     }
 }
-
-/// The seam that the floor needs, in Unix times.
-#[cfg(feature = "calendar")]
-impl Params {
-    fn calendar_for_floor(&self) -> Option<&'static crate::policy::calendar::Calendar> {
-        crate::policy::calendar::Calendar::with_id(self.quotient as _)
-    }
-
-    fn unix_start(&self, number: u64) -> Option<u64> {
-        Some(self.calendar_for_floor()?.start_of(number))
-            .filter(|it| *it <= crate::clock::END_OF_TIME)
-    }
-
-    /// The window that holds a Unix time, if the wall clock shows an earlier one at `now`.
-    #[inline(always)]
-    fn number_if_ahead(&self, unix: u64, now: u64) -> Option<u64> {
-        let shown = now.saturating_add_signed(crate::clock::wall::lead(self.origin, now));
-        Some(self.calendar_for_floor().filter(|_| unix > shown)?.number_at(unix))
-    }
-}

@@ -1,4 +1,4 @@
-//! One limiter over hashed keys. Every public limiter is a thin face on an [`Engine`].
+//! One limiter over hashed keys. The keyed, direct and tiered limiters each wrap an [`Engine`].
 //!
 //! A call names a [`Key`], which leads to a [`Plan`]. A key has one *count* for each shape of policy:
 //! a word in a table, or a log. The word's slot has the id of the plan that last converted it.
@@ -10,6 +10,7 @@
 //!   the version unchanged. An id is freed once no write is under way and a pass has then found it
 //!   in no slot.
 //! - **P4.** A word with the account flag changes only under its account's lock, and keeps its slot.
+//!   A shared file has no such flag: see `shared`.
 
 mod account;
 mod block;
@@ -28,6 +29,8 @@ mod record;
 mod refund;
 mod registry;
 mod reset;
+#[cfg(feature = "save")]
+pub(crate) mod save_history;
 #[cfg(feature = "save")]
 mod saving;
 #[cfg(feature = "shared")]
@@ -127,7 +130,7 @@ pub(crate) struct Engine {
     #[cfg(feature = "shared")]
     shared: Option<Box<shared::Shared>>,
     #[cfg(feature = "save")]
-    pub saves: std::sync::Mutex<crate::save::History>,
+    pub saves: std::sync::Mutex<save_history::History>,
     /// Allocated for the first waiter or receipt.
     accounts: OnceBox<Accounts>,
     blocks: Blocks,

@@ -1,6 +1,8 @@
 //! What each id in a slot stands for, and the ids of policies that come with a call.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
 
@@ -87,8 +89,9 @@ pub(super) struct Registry {
     /// it is a log's.
     first_shape: (u64, bool),
     other_shapes: OnceBox<Table>,
-    /// Taken only for a policy that has not been seen.
+    /// Taken for a policy that has not been seen, and at a change.
     ids: Mutex<Ids>,
+    is_out_of_ids: AtomicBool,
     /// In a shared file, it has the ids and the records.
     #[cfg(feature = "shared")]
     pub shared: Option<super::shared::SharedPlans>,
@@ -107,6 +110,7 @@ impl Registry {
             first_shape: (first.salt, first.is_log()),
             other_shapes: OnceBox::new(),
             ids: Mutex::new(Ids { next: NO_ID + 1, free: VecDeque::new() }),
+            is_out_of_ids: AtomicBool::new(false),
             #[cfg(feature = "shared")]
             shared: None,
         };
@@ -151,11 +155,19 @@ impl Registry {
             })
         };
         found().unwrap_or_else(|| {
+            // Relaxed: a stale `false` only costs the lock.
+            if self.is_out_of_ids.load(Relaxed) {
+                return self.without_id(settings, clock);
+            }
             let mut ids = unpoisoned(self.ids.lock());
             let plan = found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock));
             self.find(&policy, owner).inspect(|record| self.shortcuts.offer(record));
             plan
         })
+    }
+
+    fn without_id(&self, settings: PlanSettings, clock: &Clock) -> Plan {
+        self.register(settings.plan(clock.now().saturating_sub(YEAR), clock))
     }
 
     fn add_lasting(&self, ids: &mut Ids, settings: PlanSettings, clock: &Clock) -> Plan {
@@ -170,7 +182,9 @@ impl Registry {
         }
         let has_room = |index: &&Table| ids.next < LASTING_IDS_END && index.get(key).is_none();
         let Some(index) = small_table(&self.index).filter(has_room) else {
-            return self.register(settings.plan(clock.now().saturating_sub(YEAR), clock));
+            // Relaxed: see `lasting`.
+            self.is_out_of_ids.store(ids.next >= LASTING_IDS_END, Relaxed);
+            return self.without_id(settings, clock);
         };
         let plan = self.register(Plan { id: ids.next, ..settings.plan(clock.now(), clock) });
         ids.next += 1;

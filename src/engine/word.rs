@@ -1,4 +1,4 @@
-//! The seam between the engine and its tables: reading a count's word, and changing it.
+//! The general path's way to the tables: reading a count's word, and changing it.
 
 use std::cell::Cell;
 
@@ -164,7 +164,9 @@ impl Caller for Updater<'_> {
     #[inline(always)]
     fn other_tables(&self) -> Option<impl Iterator<Item = &Table>> {
         let store = &self.engine.store;
-        store.has_tiers().then(|| store.tables().filter(|it| !std::ptr::eq(*it, self.table)))
+        store
+            .has_several_pools()
+            .then(|| store.tables().filter(|it| !std::ptr::eq(*it, self.table)))
     }
 }
 

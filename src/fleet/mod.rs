@@ -9,7 +9,6 @@
 //! | each key goes to one instance | a balancer or client that can route by key | [`StickyRouter`] |
 //! | Redis or Valkey keeps the counts | any traffic | `RedisLimiter`, with the `redis` feature |
 
-mod key;
 #[cfg(feature = "redis")]
 mod redis;
 mod share;
@@ -20,6 +19,6 @@ pub use self::redis::{
     RedisAddress, RedisBuilder, RedisInTier, RedisLimit, RedisLimiter, RedisReceipt, RedisStore,
     RedisStoreBuilder, RedisTieredLimiter, RedisWait, WhenAway, acquire_all, check_all,
 };
-pub use key::StableKey;
+pub use crate::stable_key::StableKey;
 pub use share::Share;
 pub use sticky::StickyRouter;

@@ -226,7 +226,7 @@ impl fmt::Display for Verdict<'_> {
 pub fn check_all<'a>(mut limits: impl AsMut<[Limit<'a>]>, cost: u64) -> Verdict<'a> {
     let limits = limits.as_mut();
     let verdict = check_all_untraced(limits, cost);
-    crate::trace::verdict(limits, &verdict);
+    crate::limiter::report::verdict(limits, &verdict);
     verdict
 }
 
@@ -252,7 +252,8 @@ pub fn acquire_all<'a>(
     cost: u64,
 ) -> Result<Receipt, Verdict<'a>> {
     let limits = limits.as_mut();
-    acquire_all_untraced(limits, cost).inspect_err(|verdict| crate::trace::verdict(limits, verdict))
+    acquire_all_untraced(limits, cost)
+        .inspect_err(|verdict| crate::limiter::report::verdict(limits, verdict))
 }
 
 /// For a caller that reports the refusal itself.

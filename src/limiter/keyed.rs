@@ -142,7 +142,10 @@ impl<K: Hash + ?Sized> Limiter<K> {
                 count += 1;
             }
             self.engine.check_each(&hashed[..count], |decision| {
-                decided(position, crate::trace::decided(&self.engine, Key::own(0), decision));
+                decided(
+                    position,
+                    crate::limiter::report::decided(&self.engine, Key::own(0), decision),
+                );
                 position += 1;
             });
             if count < STRIDE {

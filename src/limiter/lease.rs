@@ -66,13 +66,17 @@ impl Lease {
         if self.last.engine.has_blocks()
             && let Some(refusal) = self.refusal_by_block(cost)
         {
-            return crate::trace::decided(&self.route.engine, self.route.key, refusal);
+            return crate::limiter::report::decided(&self.route.engine, self.route.key, refusal);
         }
         match self.stock.checked_sub(cost) {
             Some(stock) => self.stock = stock,
             None => {
                 if let Err(refusal) = self.restock(cost) {
-                    return crate::trace::decided(&self.route.engine, self.route.key, refusal);
+                    return crate::limiter::report::decided(
+                        &self.route.engine,
+                        self.route.key,
+                        refusal,
+                    );
                 }
             }
         }

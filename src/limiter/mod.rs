@@ -13,6 +13,7 @@ mod operations;
 #[cfg(feature = "save")]
 pub(crate) mod portable;
 mod receipt;
+pub(crate) mod report;
 mod route;
 #[cfg(feature = "shared")]
 mod shared;

@@ -75,8 +75,9 @@ impl Receipt {
         key: Key,
         request: Request,
     ) -> Result<Self, Decision> {
-        let admitted =
-            engine.admit(key, request).map_err(|no| crate::trace::decided(engine, key, no));
+        let admitted = engine
+            .admit(key, request)
+            .map_err(|no| crate::limiter::report::decided(engine, key, no));
         admitted.map(|admitted| Self::single(engine.clone(), admitted))
     }
 

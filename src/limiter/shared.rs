@@ -11,8 +11,8 @@ use super::stable_hash::{Erased, StableHash};
 use super::{Builder, DirectLimiter, Limiter};
 use crate::engine::{Engine, Sharing};
 use crate::error::{Error, ErrorKind};
-use crate::fleet::StableKey;
 use crate::policy::Policy;
+use crate::stable_key::StableKey;
 use crate::sync::key_hasher;
 
 /// How a shared limiter hashes its keys. A save would hash them in another way.

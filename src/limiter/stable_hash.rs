@@ -10,7 +10,7 @@ use rapidhash::v3::{RapidSecrets, rapidhash_v3_inline};
 
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind};
-use crate::fleet::StableKey;
+use crate::stable_key::StableKey;
 
 /// Longer keys are hashed a block at a time, with the hash so far for a seed.
 const BLOCK: usize = 128;
@@ -108,13 +108,13 @@ fn hash_bytes<K: StableKey + ?Sized>(key: &K, secrets: &RapidSecrets) -> u64 {
         (0, ..=BLOCK) => (hash, pieces) = (hash_block(bytes, secrets), 1),
         _ => pieces = 2,
     });
-    if pieces == 1 { hash } else { hash_pieces(&|write| key.write_key(write), *secrets) }
+    if pieces == 1 { hash } else { hash_pieces(&key, *secrets) }
 }
 
 #[inline(never)]
-fn hash_pieces(write_key: &dyn Fn(&mut dyn FnMut(&[u8])), mut secrets: RapidSecrets) -> u64 {
+fn hash_pieces(key: &dyn StableKey, mut secrets: RapidSecrets) -> u64 {
     let (mut block, mut filled) = ([0; BLOCK], 0);
-    write_key(&mut |mut bytes| {
+    key.write_key(&mut |mut bytes| {
         while !bytes.is_empty() {
             if filled == BLOCK {
                 (secrets.seed, filled) = (hash_block(&block, &secrets), 0);

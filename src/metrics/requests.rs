@@ -8,7 +8,6 @@ use metrics::{counter, describe_counter};
 use thread_local::ThreadLocal;
 
 use crate::Outcome;
-use crate::http::key::proxies::Unusable;
 use crate::sync::unpoisoned;
 
 const ADMITTED: &str = "dripgate_requests_admitted_total";
@@ -47,17 +46,6 @@ const EVENTS: [(Event, &str, Option<&str>); 12] = [
     (Event::TooManyHops, UNUSABLE, Some("too_many_hops")),
     (Event::UntrustedHop, UNUSABLE, Some("untrusted")),
 ];
-
-impl From<Unusable> for Event {
-    fn from(unusable: Unusable) -> Self {
-        match unusable {
-            Unusable::Missing => Self::HeaderMissing,
-            Unusable::Malformed => Self::HeaderMalformed,
-            Unusable::TooManyHops => Self::TooManyHops,
-            Unusable::Untrusted => Self::UntrustedHop,
-        }
-    }
-}
 
 impl From<Outcome> for Event {
     #[inline]

@@ -291,7 +291,7 @@ impl Throttle {
             _ => {
                 self.misses = 0;
                 self.release();
-                Err(crate::trace::decided(&self.route.engine, self.route.key, refusal))
+                Err(crate::limiter::report::decided(&self.route.engine, self.route.key, refusal))
             }
         }
     }

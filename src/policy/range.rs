@@ -2,7 +2,7 @@
 
 use super::{Algorithm, Policy};
 
-/// The largest state word. The values above it mark table slots that hold no key.
+/// The largest state word. It leaves the top bit for the account flag.
 pub(crate) const MAX_STATE: u64 = (0x7F << 56) - 1;
 pub(crate) const MILLISECOND: u64 = 1_000_000;
 

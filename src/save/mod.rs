@@ -3,7 +3,6 @@
 mod envelope;
 mod fields;
 mod file;
-mod history;
 mod limiter;
 mod part;
 mod record;
@@ -16,7 +15,6 @@ use std::path::Path;
 use crate::engine::Merged;
 use crate::error::{Error, ErrorKind};
 use crate::limiter::{DirectLimiter, Limiter};
-pub(crate) use history::History;
 use part::{Part, Together};
 use sealed::{Listed, Parts};
 

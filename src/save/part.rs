@@ -4,12 +4,12 @@ use std::io::{Read, Seek};
 use std::path::Path;
 use std::sync::MutexGuard;
 
-use super::history::{Fingerprint, History, fingerprint};
 use super::limiter::Plans;
 use super::record::{Kind, Record};
 use super::sealed::{Listed, Parts};
 use super::{Restored, envelope, file, invalid};
 use crate::engine::Engine;
+use crate::engine::save_history::{Fingerprint, History, fingerprint};
 use crate::error::{Error, ErrorKind};
 use crate::limiter::portable::PortableHash;
 use crate::limiter::{DirectLimiter, Limiter};

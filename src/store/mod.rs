@@ -1,10 +1,11 @@
 //! Where counts are kept: words in lock-free tables, and sliding logs in locked shards.
 
+#[allow(unsafe_code)]
+mod array;
 mod blocks;
 #[cfg(feature = "shared")]
 pub(crate) mod file;
 pub(crate) mod log;
-#[allow(unsafe_code)]
 pub(crate) mod memory;
 #[cfg(feature = "shared")]
 mod shared;
@@ -95,10 +96,10 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(first: Pool, has_tiers: bool) -> Self {
+    pub(crate) fn new(first: Pool, has_several_pools: bool) -> Self {
         Self {
             first,
-            others: has_tiers.then(Box::default),
+            others: has_several_pools.then(Box::default),
             logs: OnceBox::new(),
             #[cfg(feature = "shared")]
             attachment: None,
@@ -107,7 +108,7 @@ impl Store {
 
     /// Whether a key can be in another pool than its plan's.
     #[inline(always)]
-    pub(crate) fn has_tiers(&self) -> bool {
+    pub(crate) fn has_several_pools(&self) -> bool {
         self.others.is_some()
     }
 

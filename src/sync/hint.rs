@@ -59,21 +59,15 @@ pub(crate) fn finish_loads() {
 pub(crate) fn advise_huge_pages<T>(memory: &[T]) {
     #[cfg(all(target_os = "linux", not(miri)))]
     {
-        use std::ffi::{c_int, c_void};
-
         const HUGE_PAGE: usize = 2 << 20;
-        const MADV_HUGEPAGE: c_int = 14;
-        // SAFETY: this is the signature of `madvise` in the C library that std links.
-        unsafe extern "C" {
-            fn madvise(address: *mut c_void, length: usize, advice: c_int) -> c_int;
-        }
-
         let start = memory.as_ptr().cast::<u8>().cast_mut();
         let skipped = start.align_offset(HUGE_PAGE);
         let length = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if length > 0 {
             // SAFETY: the range lies inside `memory`, and this advice leaves its contents alone.
-            unsafe { madvise(start.wrapping_add(skipped).cast(), length, MADV_HUGEPAGE) };
+            unsafe {
+                libc::madvise(start.wrapping_add(skipped).cast(), length, libc::MADV_HUGEPAGE)
+            };
         }
     }
     let _ = memory;

@@ -2,7 +2,7 @@
 //!
 //! The word holds the debt of the calls that have gone, then every reserved turn and every waiter,
 //! so that no check can pass them. The ledger keeps the three apart, and says what the word should
-//! be. It learns of plain charges from the word, and takes them to have come last.
+//! be. What was charged before the account opened, it learns from the word.
 //! Positions are minted units, as in [`BucketGauge`].
 
 mod layers;
@@ -14,11 +14,7 @@ use super::bucket::BucketGauge;
 use crate::policy::range::MAX_STATE;
 pub(crate) use layers::{Layers, Serial};
 use turns::{ReservedTurn, Turns};
-
-/// Names a reservation or a waiter. Later ones have higher numbers.
-pub(crate) type Ticket = u64;
-/// Between two new tickets. The numbers in between are for reservations that take a gap.
-pub(crate) const TICKET_STEP: Ticket = 1 << 14;
+pub(crate) use turns::{TICKET_STEP, Ticket};
 
 /// The furthest ahead that a block puts its waiters, in units: 4 years or more. So one that never
 /// ends leaves them turns short of the horizon.

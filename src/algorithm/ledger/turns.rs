@@ -4,8 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::layers::Serial;
-use super::{TICKET_STEP, Ticket};
 use crate::algorithm::bucket::BucketGauge;
+
+/// Names a reservation or a waiter. Later ones have higher numbers.
+pub(crate) type Ticket = u64;
+/// Between two new tickets. The numbers in between are for reservations that take a gap.
+pub(crate) const TICKET_STEP: Ticket = 1 << 14;
 
 /// How many gaps a call tries besides the last, so that small ones cannot make it slow.
 const GAPS_TRIED: usize = 16;

@@ -236,7 +236,7 @@ where
 
     #[inline(always)]
     fn trace_tier(&self, tier: &str) {
-        crate::trace::named_tier(self, tier);
+        crate::limiter::report::named_tier(self, tier);
     }
 
     #[cfg(feature = "metrics")]

@@ -8,6 +8,18 @@ use crate::http::key::proxies::Unusable;
 use crate::http::response::refusal::RefusalCause;
 use crate::{Decision, Outcome};
 
+#[cfg(feature = "metrics")]
+impl From<Unusable> for crate::metrics::Event {
+    fn from(unusable: Unusable) -> Self {
+        match unusable {
+            Unusable::Missing => Self::HeaderMissing,
+            Unusable::Malformed => Self::HeaderMalformed,
+            Unusable::TooManyHops => Self::TooManyHops,
+            Unusable::Untrusted => Self::UntrustedHop,
+        }
+    }
+}
+
 impl RuleSet {
     /// An admitted request counts for every rule, and a refused one for those that refused it.
     pub(super) fn count(&self, decision: Decision, outcomes: &Outcomes) {

@@ -4,6 +4,8 @@
 //!   Only a zero word's slot is reused, so a permit or a queue always finds its word.
 //! - **F2.** `WAITING` changes only under the queue's lock. While it is set only waiters enter, and
 //!   whoever leaves serves the queue.
+//! - **F3.** An admission loads the limit after the word, and a refusal needs the same limit before
+//!   and after it.
 
 use once_cell::race::OnceBox;
 

@@ -112,7 +112,7 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
 }
 
 #[cfg(feature = "shared")]
-impl<K: ToOwned<Owned: crate::fleet::StableKey> + crate::fleet::StableKey + ?Sized>
+impl<K: ToOwned<Owned: crate::stable_key::StableKey> + crate::stable_key::StableKey + ?Sized>
     TieredBuilder<K>
 {
     /// See [`Builder::shared`](crate::Builder::shared). The file has the usage and the blocks. The

@@ -167,7 +167,7 @@ impl<K: ToOwned + Hash + ?Sized> TieredLimiter<K> {
     /// as for two routes, need two limiters or two keys.
     #[inline]
     pub fn in_tier<'t>(&self, tier: &'t str) -> InTier<'_, 't, K> {
-        crate::trace::named_tier(self, tier);
+        crate::limiter::report::named_tier(self, tier);
         InTier { limiter: self, tier }
     }
 

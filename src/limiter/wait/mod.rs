@@ -149,7 +149,7 @@ impl Wait {
         let ticket = *self.ticket.get_or_insert_with(new_ticket);
         let (patience, deadline) = (self.patience, &mut self.deadline);
         let traced = |engine: &Engine, key, refusal| match self.is_traced {
-            true => crate::trace::decided(engine, key, refusal),
+            true => crate::limiter::report::decided(engine, key, refusal),
             false => refusal,
         };
         let mut deadline_on = |engine: &Engine| match patience {

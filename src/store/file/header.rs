@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::store::memory::Atomics;
+use crate::store::array::Atomics;
 
 pub(super) const MAGIC: [u8; 8] = *b"DRIPGTBL";
 pub(super) const VERSION: u64 = 1;

@@ -21,7 +21,8 @@ use std::thread::JoinHandle;
 
 use memmap2::MmapOptions;
 
-use super::memory::{Array, Atomics, Memory};
+use super::array::{Array, Atomics};
+use super::memory::Memory;
 use super::table::{Size, Table};
 use crate::error::{Error, ErrorKind};
 use crate::sync::unpoisoned;

@@ -14,7 +14,7 @@ use super::header::{HEADER_BYTES, Header, Identity, MAGIC, PAGE, VERSION};
 use super::{SharedFile, system};
 use crate::clock::nanos;
 use crate::error::{Error, ErrorKind};
-use crate::store::memory::Array;
+use crate::store::array::Array;
 
 /// Each further attempt follows a step that some process has finished: there are two or three.
 const ATTEMPTS: usize = 8;

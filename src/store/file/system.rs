@@ -20,6 +20,11 @@ mod imp {
 
     /// Differs from one run of the system to the next.
     pub(crate) fn boot() -> io::Result<u64> {
+        // Elsewhere the CAS of a slot may take a lock, which other processes would not see.
+        if !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+            let message = "shared files need x86-64 or AArch64";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
         let id = std::fs::read("/proc/sys/kernel/random/boot_id")?;
         Ok(rapidhash::v3::rapidhash_v3(&id))
     }

@@ -10,7 +10,7 @@ use crate::algorithm::log::{Expired, Log};
 use crate::store::{Owner, spread};
 use crate::sync::Ordering::Relaxed;
 
-/// As many as a key can choose from in two buckets of the lock-free table.
+/// Enough to find a light key among them.
 const EVICTION_CANDIDATES: usize = 16;
 /// Chance alone often leaves a log this small mostly idle, so only cleaning shrinks it.
 const SMALL_LOG: usize = 64;

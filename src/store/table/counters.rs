@@ -1,6 +1,6 @@
 //! What a table counts, on a cache line for each few threads.
 
-use crate::store::memory::Atomics;
+use crate::store::array::Atomics;
 use crate::sync::{AtomicU64, Ordering, fence_after_write};
 
 /// The low bits of `writes` count those under way, and the rest those begun.

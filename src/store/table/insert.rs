@@ -129,7 +129,7 @@ impl Table {
                 true
             }
             Ok(None) => !is_wanted(),
-            // The level is at most half full, so this is less likely than a collision of hashes.
+            // The level is under 56% full, where a full path is less likely than a collision of hashes.
             Err(_) => {
                 if is_wanted() {
                     self.counters().0.count_eviction();

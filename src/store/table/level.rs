@@ -2,7 +2,8 @@
 
 use super::size::Size;
 use super::slot::{Id, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
-use crate::store::memory::{Array, Memory};
+use crate::store::array::Array;
+use crate::store::memory::Memory;
 use crate::sync::{AtomicU64, Ordering, hint};
 
 /// The buckets on a key's path. At 63% load, all are full for under one newcomer in 10^12.

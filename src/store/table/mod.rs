@@ -10,7 +10,7 @@
 //!
 //! Comments cite these invariants, and `docs/design.md` argues them.
 //!
-//! - **T1.** A slot changes only as a whole, so a CAS proves its key, its id and its word at once.
+//! - **T1.** A slot changes only as a whole or by being frozen, so a CAS proves its key, its id and its word at once.
 //! - **T2.** A slot that has been used never looks unused again, and a newcomer takes the first
 //!   unused slot on its path before any other in that bucket or beyond.
 //! - **T3.** While a key lies past a bucket of its path, that bucket's mark counts it.
@@ -32,7 +32,8 @@ mod slot;
 
 use once_cell::race::OnceBox;
 
-use super::memory::{Array, Memory};
+use super::array::Array;
+use super::memory::Memory;
 use crate::error::{Error, ErrorKind};
 use crate::sync::{AtomicPtr, AtomicU64, Ordering, hint, thread_number, until_done};
 use crate::trace::TableLabel;

@@ -29,7 +29,8 @@ impl Level {
     #[cold]
     pub(super) fn mend_marks(&self, key: u64) {
         let slot_in = |line: usize| {
-            Some(Found { seen: self.lines().get(line)?.search(key).0.next()?.read(), line })
+            let slot = self.lines().get(line)?.0.iter().find(|slot| slot.tag().is_for(key))?;
+            Some(Found { seen: slot.read(), line })
         };
         if let Some(found) = self.path(key).flat_map(|first| [first, first ^ 1]).find_map(slot_in)
             && found.seen.tag.is_for(key)

@@ -7,7 +7,7 @@
 
 use std::hint::select_unpredictable;
 
-use crate::store::memory::Atomics;
+use crate::store::array::Atomics;
 use crate::sync::{AtomicPair, Ordering};
 
 /// Says how an entry's word is to be read.

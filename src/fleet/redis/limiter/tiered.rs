@@ -107,7 +107,7 @@ where
 
     /// The same calls, in a tier that the caller chooses, as in [`TieredLimiter::in_tier`].
     pub fn in_tier<'t>(&self, tier: &'t str) -> RedisInTier<'_, 't, K> {
-        crate::trace::named_tier(&self.local, tier);
+        crate::limiter::report::named_tier(&self.local, tier);
         RedisInTier { limiter: self, tier }
     }
 

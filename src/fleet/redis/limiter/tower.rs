@@ -146,7 +146,7 @@ where
     }
 
     fn trace_tier(&self, tier: &str) {
-        crate::trace::named_tier(&self.local, tier);
+        crate::limiter::report::named_tier(&self.local, tier);
     }
 
     fn lists(&self, key: &K) -> bool {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// Tells one save from another: its body's length and checksum. `None` stands for no save.
-pub(super) type Fingerprint = Option<(usize, u32)>;
+pub(crate) type Fingerprint = Option<(usize, u32)>;
 
 /// The files that are remembered, the latest first.
 const FILES: usize = 16;
@@ -11,24 +11,24 @@ const FILES: usize = 16;
 #[derive(Default)]
 pub(crate) struct History {
     /// Whether it has restored a save, from wherever.
-    pub(super) has_restored: bool,
-    pub(super) has_reported_overlap: bool,
+    pub(crate) has_restored: bool,
+    pub(crate) has_reported_overlap: bool,
     files: Vec<(PathBuf, Fingerprint)>,
 }
 
 impl History {
     /// What the file held when this limiter last read or wrote it.
-    pub(super) fn of(&self, path: &Path) -> Option<Fingerprint> {
+    pub(crate) fn of(&self, path: &Path) -> Option<Fingerprint> {
         self.files.iter().find(|(known, _)| known == path).map(|(_, fingerprint)| *fingerprint)
     }
 
-    pub(super) fn note(&mut self, path: &Path, fingerprint: Fingerprint) {
+    pub(crate) fn note(&mut self, path: &Path, fingerprint: Fingerprint) {
         self.files.retain(|(known, _)| known != path);
         self.files.truncate(FILES - 1);
         self.files.insert(0, (path.into(), fingerprint));
     }
 }
 
-pub(super) fn fingerprint(body: &[u8]) -> Fingerprint {
+pub(crate) fn fingerprint(body: &[u8]) -> Fingerprint {
     Some((body.len(), crc32fast::hash(body)))
 }
