@@ -26,7 +26,7 @@ use server::Server;
 const ROUNDS: usize = 41;
 const TURN: Duration = Duration::from_millis(20);
 /// A key is still in debt at its next call, and none is refused.
-const ADMITS_ALL: &str = "1/min burst 20000000";
+const ADMITS_ALL: &str = "1/s burst 10000000";
 /// What a worker process is asked to run: a file on tmpfs, one on disk, or Redis.
 const CONTENDERS: [&str; 3] = ["tmpfs", "disk", "redis"];
 
