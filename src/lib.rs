@@ -32,7 +32,7 @@
 //! | `redis`, `redis-tls` | [one limit for many hosts](guide::fleet) |
 //! | `save` | [saving and restoring usage](guide::saving) |
 //! | `metrics`, `tracing` | [counters and events](guide::monitoring) |
-//! | `cli` | the `dripgate` command, which can [replay a log](guide::replay) |
+//! | `cli` | the `dripgate` command, for [logs](guide::replay) and [shared files](guide::shared#from-the-shell) |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
