@@ -6,15 +6,11 @@
 //! outlives a bridge, and none is longer than one.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-#[cfg(not(all(test, dripgate_loom)))]
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use crossbeam_utils::CachePadded;
 
 use crate::sync::hint;
-// The bridge is a `static`, so its model includes this file and brings atomics of its own.
-#[cfg(all(test, dripgate_loom))]
-use crate::sync::{AtomicBool, AtomicU64, fence};
+use crate::sync::statics::{AtomicBool, AtomicU64, fence};
 
 /// At NTP's steepest slew of 500 ppm, a bridge this long is off by half a microsecond.
 const BRIDGE_NANOS: u64 = 1_000_000;

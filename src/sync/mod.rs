@@ -11,6 +11,8 @@ mod pair;
 pub(crate) mod pause;
 mod segments;
 
+/// For a `static`, which cannot hold loom's. The clock's model brings its own under this name.
+pub(crate) use std::sync::atomic as statics;
 use std::sync::atomic::AtomicUsize;
 pub(crate) use std::sync::atomic::Ordering;
 use std::sync::{LockResult, PoisonError};

@@ -2,8 +2,13 @@
 
 use std::sync::OnceLock;
 
-pub use loom::sync::atomic::fence;
 use loom::sync::atomic::{self, Ordering};
+
+pub mod statics {
+    pub use loom::sync::atomic::fence;
+
+    pub use super::{AtomicBool, AtomicU64};
+}
 
 pub mod hint {
     pub fn finish_loads() {}
