@@ -101,6 +101,14 @@ fn what_a_waiter_has_saved_up_is_no_burst_for_others_when_its_own_burst_rises() 
     limiter.check(KEY).must_wait(1.0);
 }
 
+#[test]
+fn a_reservation_under_a_new_rate_is_not_later_for_what_a_waiter_has_saved_up() {
+    let rig = Rig::new("1/s");
+    let _waiter = Task::queued(rig.limiter.wait(KEY, 100));
+    let receipt = rig.at(50.0).under(policy("2/s burst 1")).reserve(KEY, 1).unwrap();
+    assert_eq!((rig.limiter.peek(KEY).used(), receipt.delay()), (51, seconds(25.0)));
+}
+
 fn minutes_gone<const N: usize>(rig: &Rig, waits: [Wait; N]) -> [u32; N] {
     let mut tasks = waits.map(|wait| (Task::queued(wait), 0));
     for minute in 1..300 {

@@ -295,9 +295,11 @@ impl Ledger {
     ) -> (Ticket, i128) {
         let gap = self.gap_for(0, cost, bucket).filter(|_| head.is_none());
         let mut start = gap.unwrap_or_else(|| self.end(waiting, bucket));
-        if head.is_some_and(|head| self.gap_for(0, head.cost, bucket).is_none()) {
+        if let Some(end) = self.reserved_end(bucket)
+            && head.is_some_and(|head| self.gap_for(0, head.cost, bucket).is_none())
+        {
             // The waiters' room must be in one piece, or reservations could pass them for ever.
-            start = start.max(self.reserved_end(bucket).unwrap_or(0) + bucket.units(waiting));
+            start = start.max(end + bucket.units(waiting));
         }
         let turns = self.turns.get_or_insert_default();
         let ticket = turns.ticket_in_gap(start).unwrap_or(ticket);
