@@ -150,9 +150,8 @@ impl Engine {
         {
             return None;
         }
-        // A tier's change is like a call: a debt that only the faster rate allowed is paid at that.
-        let stays = self.store.has_tiers()
-            && new.is_bucket()
+        // A change is like a call: a debt that only the faster rate allowed is paid at that.
+        let stays = new.is_bucket()
             && found.plan.is_faster_than(&new)
             && found.used() > new.params.capacity;
         let lasting = || {

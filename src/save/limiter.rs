@@ -152,10 +152,9 @@ impl<'a> Plans<'a> {
                     let (is_listed, now) = (usize::from(self.listed.contains(&hash)), times[1].now);
                     let (standing, is_repeated) = sums.add(to, (hash, plan.salt), standing);
                     let used = || standing.used(&plan.params, now);
-                    // As in a change of tiers, a debt that only a faster rate allowed is paid at that.
-                    let stays = self.keeps_usage.is_some()
-                        && section.is_faster_than(&plan.policy)
-                        && used() > plan.params.capacity;
+                    // As in a change of policy, a debt that only a faster rate allowed is paid at that.
+                    let stays =
+                        section.is_faster_than(&plan.policy) && used() > plan.params.capacity;
                     let plan =
                         if stays { to.keeping() } else { to.own.unwrap_or_else(|| to.keeping()) }
                             [is_listed];

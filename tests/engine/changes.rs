@@ -180,3 +180,16 @@ fn ten_thousand_changes_lose_nothing_and_take_no_more_memory() {
         assert_eq!(["open", "idle"].map(|key| limiter.peek(key).used()), [2, 7], "{kind}");
     }
 }
+
+#[test]
+fn a_debt_that_only_the_old_rate_allowed_is_paid_at_that() {
+    for rig in Rig::aged("1M/d") {
+        rig.check(0.0, 1_000_000).passes();
+        rig.limiter.check_n("light", 100).passes();
+        rig.limiter.set_policy(policy("100/d")).unwrap();
+        rig.limiter.check("light").must_wait(864.0);
+        rig.check(0.0, 1).must_wait(86_391.446_4);
+        rig.check(86_391.446_4, 1).passes();
+        rig.check(86_391.446_4, 1).must_wait(864.0);
+    }
+}

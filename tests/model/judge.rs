@@ -265,10 +265,21 @@ impl Judge {
             let mut next = Key { exact: key.exact.clone(), ..*key };
             next.exact.set_policy(now, policy);
             next.under += key.grain(now) + next.grain(now);
+            // A part of a token is never rounded away, so it can be rounded up by one step.
+            next.over += if key.exact.used(now) > 0 { next.grain(now) } else { 0 };
             next
         });
         let changed: Vec<_> = changed.collect();
-        if changed.iter().all(|key| key.can_owe(now, 0)) {
+        // Such a debt keeps its rate until a call is admitted, which this model does not know.
+        let keeps_its_rate = |key: &Key| {
+            let (old, burst) = (key.exact.policy(), key.exact.amount(policy.burst()));
+            let rate =
+                |it: &Policy, other: &Policy| u128::from(it.count()) * other.period().as_nanos();
+            is_bucket(&old)
+                && rate(&old, &policy) > rate(&policy, &old)
+                && key.exact.used(now) + key.over > burst
+        };
+        if changed.iter().all(|key| key.can_owe(now, 0)) && !self.keys.iter().any(keeps_its_rate) {
             self.keys = changed;
             self.limiter.set_policy(policy).unwrap();
         }

@@ -402,13 +402,18 @@ impl World {
             (Subject::Call(_), _) => Ok(()),
         }
         .unwrap();
-        for (_, key) in (0..).zip(&mut self.keys).filter(|(index, _)| concerned(*index)) {
+        for (id, key) in (0..).zip(&mut self.keys).filter(|(index, _)| concerned(*index)) {
             key.plan = key.tier.map_or(key.plan, |_| self.policy);
             if let Op::ReplacePolicy(_) = op {
                 key.referee.reset();
             }
-            match self.subject {
-                Subject::Limiter(_) => key.referee.convert(now, key.plan),
+            match &self.subject {
+                Subject::Limiter(limiter)
+                    if key.referee.knows_the_rate()
+                        && limiter.peek(&id).used() <= key.plan.burst() =>
+                {
+                    key.referee.convert(now, key.plan)
+                }
                 _ => key.referee.may_convert(now, key.plan),
             }
             if let Op::SetPolicy(policy) = op {
