@@ -154,7 +154,9 @@ struct Judge {
 impl Judge {
     /// The same call passes at `now + retry_after`, and fails a nanosecond earlier.
     fn judge_retry_promise(&self, now: u64, key: u64, cost: u64, refusal: &Decision) {
-        let Some(wait) = refusal.retry_after().map(nanos) else { return };
+        // A peek lets reserved turns go that are due, and setting the clock back does not undo that.
+        let wait = refusal.retry_after().filter(|_| !self.keys[key as usize].has_turns);
+        let Some(wait) = wait.map(nanos) else { return };
         for (time, passes) in [(now + wait - 1, false), (now + wait, true)] {
             self.clock.set(Duration::from_nanos(time));
             assert_eq!(self.limiter.peek_n(&key, cost).is_allowed(), passes, "at {time}");
