@@ -166,9 +166,8 @@ impl Engine {
             let effect = if opens_account { Effect::Convert } else { call.effect };
             let Decided { decision, cost, time, .. } =
                 self.decide_stored(count, Call { effect, ..call })?;
-            if opens_account && decision.outcome() != Outcome::Limited
-                || opens_account && matches!(call.request, Request::Reserve { .. })
-            {
+            let reserves = matches!(call.request, Request::Reserve { .. });
+            if opens_account && (reserves || decision.outcome() != Outcome::Limited) {
                 return Err(Stop::HasAccount);
             }
             let site = if stores && cost > 0 { Site::Count { time } } else { Site::Nowhere };

@@ -226,6 +226,10 @@ impl Engine {
         true
     }
 
+    #[allow(
+        clippy::result_large_err,
+        reason = "the error is how a wait ends, and is boxed at once"
+    )]
     pub(super) fn foresee_bucket_turns(
         &self,
         account: &mut Account,

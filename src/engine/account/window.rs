@@ -176,6 +176,10 @@ impl Engine {
     }
 
     /// Makes the forecast anew, and ends the waits that it shows to be late.
+    #[allow(
+        clippy::result_large_err,
+        reason = "the error is how a wait ends, and is boxed at once"
+    )]
     pub(super) fn foresee_window_turns(&self, account: &mut Account, wakeups: &mut Wakeups) {
         let Some(mut queue) = account.queue.take() else { return };
         let has_word = account.plan.params.algorithm.fits_a_word();

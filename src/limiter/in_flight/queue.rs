@@ -33,7 +33,9 @@ pub(super) enum Joined {
 type Queue = WaitQueue<SeatRequest, Result<(), Decision>>;
 
 /// In each shard, the queues by their keys' hashes. None is empty.
-pub(super) struct Queues(Box<[CachePadded<Mutex<BTreeMap<u64, Queue>>>]>);
+pub(super) struct Queues(Box<[CachePadded<Shard>]>);
+
+type Shard = Mutex<BTreeMap<u64, Queue>>;
 
 impl Queues {
     pub(super) fn bytes(&self) -> usize {
