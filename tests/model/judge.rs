@@ -154,7 +154,9 @@ struct Judge {
 impl Judge {
     /// The same call passes at `now + retry_after`, and fails a nanosecond earlier.
     fn judge_retry_promise(&self, now: u64, key: u64, cost: u64, refusal: &Decision) {
-        let Some(wait) = refusal.retry_after().map(nanos) else { return };
+        // A peek lets reserved turns go that are due, and setting the clock back does not undo that.
+        let wait = refusal.retry_after().filter(|_| !self.keys[key as usize].has_turns);
+        let Some(wait) = wait.map(nanos) else { return };
         for (time, passes) in [(now + wait - 1, false), (now + wait, true)] {
             self.clock.set(Duration::from_nanos(time));
             assert_eq!(self.limiter.peek_n(&key, cost).is_allowed(), passes, "at {time}");
@@ -265,10 +267,21 @@ impl Judge {
             let mut next = Key { exact: key.exact.clone(), ..*key };
             next.exact.set_policy(now, policy);
             next.under += key.grain(now) + next.grain(now);
+            // A part of a token is never rounded away, so it can be rounded up by one step.
+            next.over += if key.exact.used(now) > 0 { next.grain(now) } else { 0 };
             next
         });
         let changed: Vec<_> = changed.collect();
-        if changed.iter().all(|key| key.can_owe(now, 0)) {
+        // Such a debt keeps its rate until a call is admitted, which this model does not know.
+        let keeps_its_rate = |key: &Key| {
+            let (old, burst) = (key.exact.policy(), key.exact.amount(policy.burst()));
+            let rate =
+                |it: &Policy, other: &Policy| u128::from(it.count()) * other.period().as_nanos();
+            is_bucket(&old)
+                && rate(&old, &policy) > rate(&policy, &old)
+                && key.exact.used(now) + key.over > burst
+        };
+        if changed.iter().all(|key| key.can_owe(now, 0)) && !self.keys.iter().any(keeps_its_rate) {
             self.keys = changed;
             self.limiter.set_policy(policy).unwrap();
         }
