@@ -54,6 +54,13 @@ impl Plan {
         self.id == other.id && (self.id != NO_ID || layout(self) == layout(other))
     }
 
+    /// Whether they have one shape. Only in a damaged file do the salts alone not tell.
+    pub(super) fn has_shape_of(&self, other: &Self) -> bool {
+        self.salt == other.salt
+            && (self.params.algorithm == other.params.algorithm
+                || self.is_bucket() && other.is_bucket())
+    }
+
     /// For buckets.
     pub(super) fn is_faster_than(&self, other: &Self) -> bool {
         self.policy.is_faster_than(&other.policy)

@@ -231,7 +231,7 @@ impl Engine {
         self.is_current(plan.version).then_some(()).ok_or(Stop::Outdated)?;
         let (now, is_stored) = (at.unwrap_or_else(|| self.clock.now()), entry.is_some());
         // Another shape means that two counts' hashes have collided.
-        Ok(match held.filter(|held| held.salt == plan.salt).zip(entry) {
+        Ok(match held.filter(|held| held.has_shape_of(plan)).zip(entry) {
             Some((held, entry)) => Reading {
                 plan: held.limited_as(plan),
                 state: entry.word % HAS_ACCOUNT,

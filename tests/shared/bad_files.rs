@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dripgate::{ErrorKind, Limiter, Outcome};
 
-use crate::host::{Host, keys};
+use crate::host::{Host, KEY, keys};
 use crate::image::*;
 
 /// It has two policies, and its table has grown.
@@ -122,6 +122,18 @@ fn a_clock_at_the_end_of_time_is_refused() {
     let good = good_file(&host);
     assert_refused(&host, &good.clone().with_identity_word(CLOCK_OFFSET, 1 << 63), "its clock");
     assert_refused(&host, &good.with_number(LATEST_TIME, (1 << 51) - 1).rebooted(), "its clock");
+}
+
+#[test]
+fn a_record_whose_text_is_of_another_shape_is_not_believed() {
+    let host = Host::new();
+    assert!(host.worker("fixed-window 5/day").check(KEY).is_allowed());
+    let text = u64::from_le_bytes(*b"5/day\0\0\0");
+    let image = Image::read(&host.path()).with_word(RECORDS + 32, text);
+    image.sealed(RECORDS..RECORDS + RECORD_BYTES).write(&host.path());
+    let error = host.builder("fixed-window 5/day").build().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidSharedFile);
+    assert_eq!(host.worker("fixed-window 9/day").check(KEY).used(), 1);
 }
 
 /// No checksum can cover the marks. An insert that finds the key only by its own would never end.

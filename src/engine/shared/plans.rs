@@ -113,10 +113,11 @@ impl SharedPlans {
         let (identity, salt) = (parts.into_iter().fold(fresh.salt, mix), fresh.salt);
         let record = PolicyRecord { identity, salt, start: clock.now(), owner, text };
         let record = self.record(id_of(self.file.add_policy(&record)?)).map(|it| it.load(0));
-        let Plan { id, params, .. } = record.filter(|it| it.salt == salt).ok_or_else(|| {
-            let message = format!("the shared file's record of `{policy}` is damaged");
-            Error::new(ErrorKind::InvalidSharedFile, message)
-        })?;
+        let Plan { id, params, .. } =
+            record.filter(|it| it.has_shape_of(&fresh)).ok_or_else(|| {
+                let message = format!("the shared file's record of `{policy}` is damaged");
+                Error::new(ErrorKind::InvalidSharedFile, message)
+            })?;
         Ok(Plan { id, params: params.limited_by(&policy), ..fresh })
     }
 
