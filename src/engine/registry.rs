@@ -1,15 +1,18 @@
 //! What each id in a slot stands for, and the ids of policies that come with a call.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
 
 use super::plan::{NO_ID, Plan, PlanCell, mix, salt_of_shape};
+use super::shortcuts::Shortcuts;
 use crate::algorithm::Params;
 use crate::clock::Clock;
 use crate::policy::{Algorithm, Policy};
-use crate::store::Owner;
 use crate::store::table::{Entry, IDS, Id, Size, Table};
+use crate::store::{NO_TIER, Owner};
 use crate::sync::{Mutex, Segments, unpoisoned};
 
 /// Models and fuzzers soon run out of ids, and reuse them at once.
@@ -81,12 +84,14 @@ pub(super) struct Registry {
     records: Segments<PlanCell>,
     /// From a layout's hash to its lasting id.
     index: OnceBox<Table>,
+    pub shortcuts: Shortcuts,
     /// The first shape that has had a plan, and a table of the others. Each is a salt, and whether
     /// it is a log's.
     first_shape: (u64, bool),
     other_shapes: OnceBox<Table>,
-    /// Taken only for a policy that has not been seen.
+    /// Taken for a policy that has not been seen, and at a change.
     ids: Mutex<Ids>,
+    is_out_of_ids: AtomicBool,
     /// In a shared file, it has the ids and the records.
     #[cfg(feature = "shared")]
     pub shared: Option<super::shared::SharedPlans>,
@@ -101,9 +106,11 @@ impl Registry {
         let registry = Self {
             records: Segments::default(),
             index: OnceBox::new(),
+            shortcuts: Shortcuts::new(Owner { tier: NO_TIER, ..first.owner }),
             first_shape: (first.salt, first.is_log()),
             other_shapes: OnceBox::new(),
             ids: Mutex::new(Ids { next: NO_ID + 1, free: VecDeque::new() }),
+            is_out_of_ids: AtomicBool::new(false),
             #[cfg(feature = "shared")]
             shared: None,
         };
@@ -129,7 +136,9 @@ impl Registry {
     pub(super) fn find(&self, policy: &Policy, owner: Owner) -> Option<&PlanCell> {
         let layout = layout_of(policy, owner);
         let id = self.index.get()?.lasting_number(index_key(layout))?;
-        self.record(id as Id).filter(|it| layout_of(&it.policy(), it.owner()) == layout)
+        let record = self.record(id as Id)?;
+        let found = layout_of(&record.policy(), record.owner());
+        (0..4).all(|word| found[word] == layout[word]).then_some(record)
     }
 
     /// A plan whose id is never given up, or that has none if they have run out.
@@ -146,9 +155,19 @@ impl Registry {
             })
         };
         found().unwrap_or_else(|| {
+            // Relaxed: a stale `false` only costs the lock.
+            if self.is_out_of_ids.load(Relaxed) {
+                return self.without_id(settings, clock);
+            }
             let mut ids = unpoisoned(self.ids.lock());
-            found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock))
+            let plan = found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock));
+            self.find(&policy, owner).inspect(|record| self.shortcuts.offer(record));
+            plan
         })
+    }
+
+    fn without_id(&self, settings: PlanSettings, clock: &Clock) -> Plan {
+        self.register(settings.plan(clock.now().saturating_sub(YEAR), clock))
     }
 
     fn add_lasting(&self, ids: &mut Ids, settings: PlanSettings, clock: &Clock) -> Plan {
@@ -163,7 +182,9 @@ impl Registry {
         }
         let has_room = |index: &&Table| ids.next < LASTING_IDS_END && index.get(key).is_none();
         let Some(index) = small_table(&self.index).filter(has_room) else {
-            return self.register(settings.plan(clock.now().saturating_sub(YEAR), clock));
+            // Relaxed: see `lasting`.
+            self.is_out_of_ids.store(ids.next >= LASTING_IDS_END, Relaxed);
+            return self.without_id(settings, clock);
         };
         let plan = self.register(Plan { id: ids.next, ..settings.plan(clock.now(), clock) });
         ids.next += 1;
@@ -223,6 +244,6 @@ impl Registry {
 
     pub(super) fn bytes(&self) -> usize {
         let tables = [&self.index, &self.other_shapes].into_iter().filter_map(OnceBox::get);
-        self.records.bytes() + tables.map(Table::bytes).sum::<usize>()
+        self.records.bytes() + self.shortcuts.bytes() + tables.map(Table::bytes).sum::<usize>()
     }
 }

@@ -77,6 +77,7 @@ fn a_change_of_policy_races_a_move() {
     first_move(5)
         .thread(&[SetPolicy("1/h burst 4"), SetPolicy("1/s burst 4")])
         .after(&[Peek(KEY), Peek(5), Usage(OTHER), CountKeys])
+        .preemptions(1)
         .with_stale_values(None)
         .must_be_serializable();
 }
@@ -99,7 +100,7 @@ fn a_key_past_its_home_is_charged_during_a_move() {
 fn an_insert_past_its_home_races_a_move() {
     Race::under("1/min burst 4")
         .growing_from(&[0, OTHER, 5])
-        .before(&[Reset(5)])
+        .before(&[Check(6, 1), Reset(5), Reset(6)])
         .thread(&[Check(KEY, 1)])
         .thread(&[Check(6, 1), Check(KEY, 2)])
         .after(&[CountKeys, Usage(KEY)])

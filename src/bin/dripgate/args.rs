@@ -1,6 +1,10 @@
 //! The command line.
 
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
@@ -11,6 +15,7 @@ use jiff::{Span, SpanRelativeTo};
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::input::{CostSum, TimeFormat};
+use crate::{escape, table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,7 +37,10 @@ pub struct Cli {
 pub enum Command {
     /// Run an access log through rate limits, and see whom they would have refused
     #[command(after_help = EXAMPLES)]
-    Replay(ReplayArgs),
+    Replay(Box<ReplayArgs>),
+
+    #[command(flatten)]
+    Table(table::Command),
 }
 
 #[derive(Args, Clone)]
@@ -175,6 +183,29 @@ impl ReplayArgs {
     }
 }
 
+/// Prints the help or the mistake in the arguments, and returns the exit status.
+pub fn explain(error: &clap::Error) -> ExitCode {
+    let is_active = |argument: OsString| argument.to_string_lossy().contains(escape::is_active);
+    // If the stream is closed there is nobody left to tell.
+    let _ = if error.use_stderr() && env::args_os().any(is_active) {
+        // clap quotes an argument as it is.
+        let write =
+            |line: &str| writeln!(io::stderr(), "{}", escape::for_terminal(line.as_bytes()));
+        error.render().to_string().lines().try_for_each(write)
+    } else {
+        error.print()
+    };
+    let has_failed = error.use_stderr() || may_be_taken_for_permission();
+    if has_failed { table::FAILED.into() } else { ExitCode::SUCCESS }
+}
+
+/// Whether a script may be reading the exit status of `check` or `wait`. If its key is `--help`, the
+/// help must not end with the status that lets the call go.
+fn may_be_taken_for_permission() -> bool {
+    let mut arguments = env::args_os().skip(1);
+    arguments.next().is_some_and(|name| name == "check" || name == "wait") && arguments.len() > 1
+}
+
 fn positive_count(text: &str) -> Result<usize, String> {
     let count = text.replace('_', "").parse().ok().filter(|&count| count > 0);
     count.ok_or_else(|| {
@@ -193,7 +224,7 @@ fn time_zone(text: &str) -> Result<TimeZone, String> {
         .map_err(|_| "no such zone; write one such as `UTC`, `Europe/Paris` or `+02:00`".into())
 }
 
-fn span(text: &str) -> Result<Duration, String> {
+pub fn span(text: &str) -> Result<Duration, String> {
     let with_units = || {
         let span = text.parse::<Span>().ok()?;
         span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
