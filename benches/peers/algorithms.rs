@@ -37,10 +37,11 @@ fn without_clock(limiter: Limiter<u64>) -> Box<dyn Contender<u64>> {
 
 /// False if the filter left nothing to run.
 pub fn run(filter: &Filter) -> bool {
-    if !filter.wants("algorithms") {
+    if !filter.wants("algorithms", false) {
         return false;
     }
-    let workload = Workload::new("algorithms", 1_000, Draw::Uniform, Calls::Keyed);
+    let workload =
+        Workload::new("algorithms", 1_000, Draw::Uniform, Calls::Keyed).sized_for(100_000);
     let ways = |policy| {
         let setup = workload.under(policy).setup;
         [setup.build::<u64>(DRIPGATE), without_clock(setup.limiter()), setup.build(RATE_NET)]

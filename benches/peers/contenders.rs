@@ -4,9 +4,13 @@ use std::hash::Hash;
 use std::hint::black_box;
 use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use atomic_token_bucket::{KeyedRateLimiter, TokenBucket};
-use dripgate::{Algorithm, DirectLimiter, Limiter, Policy};
+use dripgate::{
+    Algorithm, Builder, Clock, DirectLimiter, Limiter, Policy, TieredLimiter, Tiers, WhenFull,
+};
+use governor::middleware::StateInformationMiddleware;
 use governor::state::keyed::DashMapStateStore;
 use hdrhistogram::Histogram;
 
@@ -25,17 +29,39 @@ const BATCH: usize = 64;
 const LEASE_BLOCK: u64 = 256;
 
 pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {
+    /// One that no workload draws.
+    fn stranger() -> Self;
+
+    /// A number below 10 that stays the same for a key.
+    fn digit(&self) -> usize;
+
     /// rate-net's cheapest call for this type.
     fn ask(&self, limiter: &rate_net::RateLimiter) -> bool;
 }
 
 impl Key for u64 {
+    fn stranger() -> Self {
+        Self::MAX
+    }
+
+    fn digit(&self) -> usize {
+        (self % 10) as usize
+    }
+
     fn ask(&self, limiter: &rate_net::RateLimiter) -> bool {
         limiter.check(*self).is_allow()
     }
 }
 
 impl Key for String {
+    fn stranger() -> Self {
+        "\0".into()
+    }
+
+    fn digit(&self) -> usize {
+        self.bytes().last().map_or(0, |byte| usize::from(byte % 10))
+    }
+
     fn ask(&self, limiter: &rate_net::RateLimiter) -> bool {
         limiter.check_bytes(self).is_allow()
     }
@@ -63,33 +89,64 @@ impl<K, F: Fn(&[K]) -> usize + Sync> Contender<K> for F {
     }
 }
 
-pub fn each<K>(check: impl Fn(&K) -> bool + Sync + 'static) -> Box<dyn Contender<K>> {
-    Box::new(move |keys: &[K]| keys.iter().filter(|key| handle(&check, black_box(key))).count())
+/// Writes a check out twice, since a compiler inlines what has one caller and no server has that.
+macro_rules! each {
+    ($limiter:ident, |$key:pat_param| $check:expr) => {
+        from_two_places::<K, _>($limiter, |$limiter, $key| $check, |$limiter, $key| $check)
+    };
+}
+
+fn from_two_places<K, L: Sync + 'static>(
+    limiter: L,
+    one: impl Fn(&L, &K) -> bool + Sync + 'static,
+    other: impl Fn(&L, &K) -> bool + Sync + 'static,
+) -> Box<dyn Contender<K>> {
+    Box::new(move |keys: &[K]| {
+        let (first, rest) = keys.split_at(keys.len() / 2);
+        first.iter().filter(|key| handle(&one, &limiter, black_box(key))).count()
+            + rest.iter().filter(|key| handle(&other, &limiter, black_box(key))).count()
+    })
 }
 
 /// As in a server, the limiter is called from a function that knows nothing of the loop around it.
 #[inline(never)]
-fn handle<K>(check: &impl Fn(&K) -> bool, key: &K) -> bool {
-    check(key)
+fn handle<K, L>(check: &impl Fn(&L, &K) -> bool, limiter: &L, key: &K) -> bool {
+    check(limiter, key)
 }
 
-/// How a workload calls dripgate. The peers have only the first two ways.
+/// Does nothing, to show what timing a call costs.
+pub fn idle<K>() -> Box<dyn Contender<K>> {
+    from_two_places((), |_, _| true, |_, _| true)
+}
+
+/// How a workload calls dripgate. The peers have the first two ways, and governor the third too.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Calls {
     Keyed,
     Direct,
+    /// Each decision is asked what remains, as for a response's headers.
+    Remaining,
     Batched,
     Leased,
+    Evicting,
+    /// While some other key is blocked.
+    BesideBlock,
+    /// In the default of two tiers.
+    Tiered,
+    /// Under one of ten policies, which comes with the call.
+    Under,
+    OsClock,
+    QuantaClock,
 }
 
 #[derive(Clone, Copy)]
 pub struct Setup {
     pub policy: Policy,
-    /// The keys that each limiter is sized for.
+    /// The keys that each peer is sized for.
     pub keys: usize,
     pub calls: Calls,
     /// dripgate's `max_keys`.
-    pub max_keys: usize,
+    pub max_keys: Option<usize>,
 }
 
 impl Setup {
@@ -106,11 +163,25 @@ impl Setup {
     }
 
     pub fn suits(&self, name: &str) -> bool {
-        name != GARDAL || self.calls == Calls::Direct
+        // These are set up with a cap, so they cannot start empty and grow.
+        let must_grow = self.keys == 0 && [RATE_NET, ATOMIC, PINGORA, FLOOR].contains(&name);
+        !must_grow && (name != GARDAL || self.calls == Calls::Direct)
+    }
+
+    fn builder<K>(&self) -> Builder<Limiter<K>> {
+        let builder = Limiter::builder(self.policy);
+        let start = Instant::now();
+        match self.calls {
+            Calls::Evicting => builder.when_full(WhenFull::EvictLeastUsed),
+            Calls::OsClock => builder.clock(Clock::from_fn(move || start.elapsed())),
+            Calls::QuantaClock => builder.clock(quanta::Clock::new()),
+            _ => builder,
+        }
     }
 
     pub fn limiter<K>(&self) -> Limiter<K> {
-        Limiter::builder(self.policy).max_keys(self.max_keys).build().expect("memory for the table")
+        let builder = self.max_keys.into_iter().fold(self.builder(), |it, keys| it.max_keys(keys));
+        builder.build().expect("memory for the table")
     }
 
     /// Eight times `DashMap`'s default, so that threads seldom meet on a lock.
@@ -121,10 +192,33 @@ impl Setup {
     fn dripgate<K: Key>(&self) -> Box<dyn Contender<K>> {
         let limiter = self.limiter::<K>();
         match self.calls {
-            Calls::Keyed => each(move |key| limiter.check(key).is_allowed()),
+            Calls::Keyed | Calls::Evicting | Calls::OsClock | Calls::QuantaClock => {
+                each!(limiter, |key| limiter.check(key).is_allowed())
+            }
+            Calls::Remaining => each!(limiter, |key| {
+                let decision = limiter.check(key);
+                black_box(decision.remaining());
+                decision.is_allowed()
+            }),
+            Calls::BesideBlock => {
+                limiter.block_for(&K::stranger(), Duration::from_secs(86_400)).expect("room");
+                each!(limiter, |key| limiter.check(key).is_allowed())
+            }
+            Calls::Tiered => {
+                let mut tiers = Tiers::new("free", self.policy);
+                tiers.set_tier_policy("paid", self.at_times_the_rate(10));
+                let limiter = TieredLimiter::<K>::new(tiers).expect("valid tiers");
+                each!(limiter, |key| limiter.check(key).is_allowed())
+            }
+            Calls::Under => {
+                let plans: [_; 10] =
+                    std::array::from_fn(|it| self.at_times_the_rate(it as u64 + 1));
+                let both = (limiter, plans);
+                each!(both, |key| both.0.under(both.1[key.digit()]).check(key).is_allowed())
+            }
             Calls::Direct => {
                 let limiter = DirectLimiter::new(self.policy);
-                each(move |_| limiter.check().is_allowed())
+                each!(limiter, |_| limiter.check().is_allowed())
             }
             Calls::Batched => Box::new(move |keys: &[K]| {
                 let mut admitted = 0;
@@ -142,13 +236,18 @@ impl Setup {
         }
     }
 
+    fn at_times_the_rate(&self, times: u64) -> Policy {
+        let policy = Policy::token_bucket(times * self.policy.count(), self.policy.period());
+        policy.and_then(|policy| policy.with_burst(self.policy.burst())).expect("a valid policy")
+    }
+
     fn governor<K: Key>(&self, with_ahash: bool) -> Box<dyn Contender<K>> {
         let burst = NonZeroU32::new(self.policy.burst() as u32).expect("a burst");
         let interval = self.policy.period() / self.policy.count() as u32;
         let quota = governor::Quota::with_period(interval).expect("a period").allow_burst(burst);
         if self.calls == Calls::Direct {
             let limiter = governor::RateLimiter::direct(quota);
-            each(move |_| limiter.check().is_ok())
+            each!(limiter, |_| limiter.check().is_ok())
         } else if with_ahash {
             let (hasher, shards) = (ahash::RandomState::new(), Self::shards());
             let store = DashMapStateStore::<K, _>::with_capacity_and_hasher_and_shard_amount(
@@ -156,10 +255,19 @@ impl Setup {
             );
             let limiter: governor::RateLimiter<_, _, _> =
                 governor::RateLimiter::new(quota, store, governor::clock::DefaultClock::default());
-            each(move |key| limiter.check_key(key).is_ok())
+            if self.calls == Calls::Remaining {
+                let limiter = limiter.with_middleware::<StateInformationMiddleware>();
+                return each!(limiter, |key| {
+                    limiter
+                        .check_key(key)
+                        .map(|it| black_box(it.remaining_burst_capacity()))
+                        .is_ok()
+                });
+            }
+            each!(limiter, |key| limiter.check_key(key).is_ok())
         } else {
             let limiter = governor::RateLimiter::keyed(quota);
-            each(move |key| limiter.check_key(key).is_ok())
+            each!(limiter, |key| limiter.check_key(key).is_ok())
         }
     }
 
@@ -177,24 +285,24 @@ impl Setup {
             .burst(self.policy.burst() as u32);
         if self.calls == Calls::Direct {
             let limiter = builder.build_direct();
-            return each(move |_| limiter.check().is_allow());
+            return each!(limiter, |_| limiter.check().is_allow());
         }
         // Twice the keys, so that no shard evicts before the map as a whole is full.
         let eviction = rate_net::Eviction::capacity((2 * self.keys).max(1 << 16));
-        // Its default refuses newcomers in a flood. This is how dripgate's default behaves.
+        // Its default refuses newcomers in a flood. This is like dripgate's `EvictLeastUsed`.
         let eviction = eviction.with_overflow(rate_net::Overflow::Forget);
         let limiter = builder.shards(Self::shards()).eviction(eviction).build();
-        each(move |key: &K| key.ask(&limiter))
+        each!(limiter, |key| key.ask(limiter))
     }
 
     fn atomic_token_bucket<K: Key>(&self) -> Box<dyn Contender<K>> {
         let per_second = self.policy.count() as f64 / self.policy.period().as_secs_f64();
         let bucket = TokenBucket::new(self.policy.burst(), self.policy.burst(), per_second);
         if self.calls == Calls::Direct {
-            return each(move |_| bucket.consume_tokens(1).is_ok());
+            return each!(bucket, |_| bucket.consume_tokens(1).is_ok());
         }
         let limiter = KeyedRateLimiter::new(self.keys.max(1 << 12), bucket, Self::shards());
-        each(move |key: &K| limiter.consume_tokens(key.clone(), 1).is_ok())
+        each!(limiter, |key| limiter.consume_tokens(key.clone(), 1).is_ok())
     }
 
     /// With the cycle counter, like the others. Its other clocks are slower, or are cached.
@@ -206,14 +314,15 @@ impl Setup {
         let bucket = gardal::AtomicTokenBucket::new(limit, gardal::QuantaClock);
         // It starts empty.
         bucket.add_tokens(burst.get());
-        each(move |_| bucket.consume_one().is_some())
+        each!(bucket, |_| bucket.consume_one().is_some())
     }
 
     /// A count-min sketch of 4 rows by 1,024 counters, however many keys share them.
     fn pingora<K: Key>(&self) -> Box<dyn Contender<K>> {
         let rate = pingora_limits::rate::Rate::new(self.policy.period());
         let limit = self.policy.burst() as isize;
-        each(move |key| rate.observe(key, 1) <= limit)
+        let both = (rate, limit);
+        each!(both, |key| both.0.observe(key, 1) <= both.1)
     }
 
     /// No limiter: a clock reading, a hash and, to admit, one CAS, over 32 bytes per key.
@@ -221,7 +330,9 @@ impl Setup {
         let (clock, hasher) = (quanta::Clock::new(), ahash::RandomState::new());
         let words: Vec<_> = (0..4 * self.keys).map(|_| AtomicU64::new(1)).collect();
         let (is_keyed, refuses) = (self.calls != Calls::Direct, self.policy.burst() == 1);
-        each(move |key| {
+        let parts = (clock, hasher, words, is_keyed, refuses);
+        each!(parts, |key| {
+            let &(ref clock, ref hasher, ref words, is_keyed, refuses) = parts;
             let hash = if is_keyed { hasher.hash_one(key) } else { 0 };
             let word = &words[((u128::from(hash) * words.len() as u128) >> 64) as usize];
             // Relaxed: the words guard nothing.

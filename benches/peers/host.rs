@@ -9,7 +9,7 @@ use crate::race::cores;
 /// The share of a run's processor time that the host may take.
 const TOLERATED: f64 = 0.05;
 /// How long one row may spend on runs that it throws away.
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(2);
 pub const MARK: &str = "†";
 pub const FOOTNOTE: &str = "The host took over 5% of the processor time in some runs of this row.";
 

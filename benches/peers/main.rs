@@ -1,7 +1,8 @@
 //! dripgate against other limiters, interleaved in one process. It prints Markdown tables.
 //!
-//! `cargo bench -p dripgate-benches --bench peers -- [ROW...] [--chart FILE]` runs the rows whose names begin with a
-//! `ROW`, or all. `DRIPGATE_TRACE` names a CSV file whose `key` column becomes one more workload.
+//! `cargo bench -p dripgate-benches --bench peers -- [--all] [ROW...] [--chart FILE]` runs the rows
+//! whose names begin with a `ROW`, or else the README's. `--all` adds the other limiters, rows and
+//! thread counts. `DRIPGATE_TRACE` names a CSV file whose `key` column becomes one more workload.
 
 mod algorithms;
 mod chart;
@@ -17,16 +18,29 @@ use std::error::Error;
 use std::io::IsTerminal;
 
 /// The rows that the user asked for.
-struct Filter(Vec<String>);
+#[derive(Default)]
+struct Filter {
+    rows: Vec<String>,
+    wants_all: bool,
+}
 
 impl Filter {
-    fn wants(&self, row: &str) -> bool {
+    fn wants(&self, row: &str, is_headline: bool) -> bool {
         // `uniform-1m/1` must not also pick `uniform-1m/16`.
         let picks = |wanted: &String| match wanted.ends_with(|c: char| c.is_ascii_digit()) {
             true => row == wanted,
             false => row.starts_with(wanted),
         };
-        self.0.is_empty() || self.0.iter().any(picks)
+        if self.rows.is_empty() {
+            is_headline || self.wants_all
+        } else {
+            self.rows.iter().any(picks)
+        }
+    }
+
+    /// Of these, which begin with dripgate and the baseline, the limiters to run.
+    fn contenders<'a>(&self, names: &'a [&'static str]) -> &'a [&'static str] {
+        if self.wants_all { names } else { &names[..2] }
     }
 }
 
@@ -59,22 +73,31 @@ impl Table {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (mut filter, mut chart_path) = (Filter(Vec::new()), None);
+    let (mut filter, mut chart_path) = (Filter::default(), None);
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
             "--bench" => {}
+            "--all" => filter.wants_all = true,
             "--chart" => chart_path = Some(arguments.next().ok_or("--chart needs a file name")?),
             memory::CHILD_FLAG => return memory::measure(&arguments.next().unwrap_or_default()),
-            _ => filter.0.push(argument),
+            flag if flag.starts_with('-') => return Err(format!("there is no flag {flag}").into()),
+            _ => filter.rows.push(argument),
         }
     }
 
     let rows = throughput::run(&filter)?;
-    let others = [algorithms::run(&filter), latency::run(&filter), memory::run(&filter)?];
+    let others = [
+        latency::cold(&filter),
+        latency::growing(&filter),
+        latency::contended(&filter),
+        algorithms::run(&filter),
+        memory::run(&filter)?,
+    ];
     if rows.is_empty() && !others.contains(&true) {
-        let hint = "try `uniform-1k/2`, `one-key`, `algorithms`, `latency` or `memory`";
-        return Err(format!("no row begins with {:?}; {hint}", filter.0).into());
+        let hint =
+            "try `uniform-1k/2`, `one-key`, `algorithms`, `cold`, `slowest`, `latency` or `memory`";
+        return Err(format!("no row begins with {:?}; {hint}", filter.rows).into());
     }
     if let Some(path) = chart_path {
         std::fs::write(&path, chart::draw(&rows))

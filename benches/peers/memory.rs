@@ -14,14 +14,14 @@ const CHUNK: u64 = 1_000;
 
 /// False if the filter left nothing to run. Only Linux says how much is resident.
 pub fn run(filter: &Filter) -> Result<bool, Box<dyn Error>> {
-    if !filter.wants("memory") || !cfg!(target_os = "linux") {
+    if !filter.wants("memory", false) || !cfg!(target_os = "linux") {
         return Ok(false);
     }
     let mut table = Table::new(
         "Resident memory of a limiter sized for a million keys",
         ["limiter", "bytes per key", "growth over 20 million new keys", "slowest call meanwhile"],
     );
-    for name in EXACT {
+    for &name in filter.contenders(&EXACT) {
         progress(format_args!("memory: {name}"));
         let child = Command::new(std::env::current_exe()?).args([CHILD_FLAG, name]).output()?;
         if !child.status.success() {
@@ -34,7 +34,7 @@ pub fn run(filter: &Filter) -> Result<bool, Box<dyn Error>> {
 
 /// Prints one limiter's cells, a line each.
 pub fn measure(name: &str) -> Result<(), Box<dyn Error>> {
-    let workload = Workload::new("memory", MILLION, Draw::Flood, Calls::Keyed);
+    let workload = Workload::new("memory", MILLION, Draw::Flood, Calls::Evicting).tight();
     let (clock, mut times) = (quanta::Clock::new(), latency::histogram());
     let mut keys = Vec::new();
     let before = resident_bytes()?;

@@ -9,13 +9,9 @@ use crate::race::{cores, interleaved, median, pace, ratio};
 use crate::workloads::{self, CALLS, Draw, MILLION, Workload};
 use crate::{Filter, Table, progress};
 
-const ROUNDS: usize = 9;
-
 pub struct Row {
     pub workload: &'static str,
     pub threads: usize,
-    /// Median millions of checks per second, in the order of [`ALL`].
-    pub paces: Vec<Option<f64>>,
     /// dripgate's pace over the baseline's.
     pub lead: f64,
 }
@@ -29,14 +25,16 @@ struct Sweep<'a> {
 
 pub fn run(filter: &Filter) -> Result<Vec<Row>, Box<dyn Error>> {
     let trace = workloads::trace()?;
-    let columns = ["workload/threads", "dripgate ÷ governor + ahash"].into_iter().chain(ALL);
-    let table = Table::new(&format!("Million checks per second, median of {ROUNDS} runs"), columns);
+    let columns = ["workload/threads", "dripgate ÷ governor + ahash"]
+        .into_iter()
+        .chain(filter.contenders(&ALL).iter().copied());
+    let table = Table::new("Million checks per second, the median run", columns);
     let mut sweep = Sweep { filter, table, rows: Vec::new(), needs_footnote: false };
 
     for workload in Workload::all() {
         sweep.run(workload, || workload.known(), |run| workload.sequence(run));
     }
-    let strings = Workload::new("strings-1m", MILLION, Draw::Uniform, Calls::Keyed);
+    let strings = Workload::new("strings-1m", MILLION, Draw::Uniform, Calls::Keyed).tight();
     let spell = |keys: Vec<u64>| keys.into_iter().map(workloads::spelled).collect();
     sweep.run(strings, || spell(strings.known()), |run| spell(strings.sequence(run)));
     if let Some(keys) = trace {
@@ -65,7 +63,8 @@ impl Sweep<'_> {
     ) {
         for threads in thread_counts() {
             let name = format!("{}/{threads}", workload.name);
-            if !self.filter.wants(&name) {
+            let is_headline = workload.is_headline && (threads == 1 || threads == cores());
+            if !self.filter.wants(&name, is_headline) {
                 continue;
             }
             progress(format_args!("{name}: filling"));
@@ -75,7 +74,9 @@ impl Sweep<'_> {
                 known.chunks(CALLS).for_each(|keys| _ = contender.run(keys));
                 contender
             };
-            let names: Vec<_> = ALL.into_iter().filter(|name| workload.setup.suits(name)).collect();
+            let (wanted, rounds) = (self.filter.contenders(&ALL), workload.rounds());
+            let names: Vec<_> =
+                wanted.iter().copied().filter(|name| workload.setup.suits(name)).collect();
             let mut contenders: Vec<_> = names.iter().map(|name| prepared(*name)).collect();
             let mut keys = (0, sequence(0));
             let mut repeats = match workload.draw {
@@ -83,8 +84,8 @@ impl Sweep<'_> {
                 Draw::Flood => Repeats::none(),
                 _ => Repeats::allowed(),
             };
-            let runs = interleaved(names.len(), ROUNDS, |index, round| {
-                progress(format_args!("{name}: run {} of {ROUNDS}", round + 1));
+            let runs = interleaved(names.len(), rounds, |index, round| {
+                progress(format_args!("{name}: run {} of {rounds}", round + 1));
                 if keys.0 != round {
                     keys = (round, sequence(round));
                 }
@@ -95,7 +96,7 @@ impl Sweep<'_> {
                     }
                     host::watched(threads, || {
                         let (pace, admitted) = pace(&*contenders[index], &keys.1, threads);
-                        workload.verify(names[index], admitted, CALLS);
+                        workload.verify(names[index], admitted, keys.1.len());
                         pace
                     })
                 })
@@ -105,14 +106,16 @@ impl Sweep<'_> {
             let pace_of = |name| {
                 names.iter().position(|it| *it == name).map(|index| median(runs[index].clone()))
             };
-            let paces = ALL.map(pace_of).to_vec();
+            let paces = wanted.iter().map(|name| pace_of(*name));
             let mark = if repeats.kept_a_disturbed_run { host::MARK } else { "" };
             self.needs_footnote |= repeats.kept_a_disturbed_run;
             let cells = [name, format!("**{lead:.2}**{mark}")];
-            self.table.row(cells.into_iter().chain(
-                paces.iter().map(|pace| pace.map_or(String::new(), |pace| format!("{pace:.1}"))),
-            ));
-            self.rows.push(Row { workload: workload.name, threads, paces, lead });
+            self.table.row(
+                cells.into_iter().chain(
+                    paces.map(|pace| pace.map_or(String::new(), |pace| format!("{pace:.1}"))),
+                ),
+            );
+            self.rows.push(Row { workload: workload.name, threads, lead });
         }
     }
 }

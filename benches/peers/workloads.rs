@@ -7,8 +7,8 @@ use crate::contenders::{Calls, Setup};
 /// Calls in one timed run, shared among its threads.
 pub const CALLS: usize = 1_000_000;
 pub const MILLION: usize = 1_000_000;
-/// dripgate's default `max_keys`, which a user with fewer keys has no reason to lower.
-const DEFAULT_KEYS: usize = 100_000;
+/// The keys that a limiter grows to from nothing.
+const GROWN_KEYS: usize = 5 * MILLION;
 
 /// Admits every call, and refills so slowly that every key stays in debt.
 const ADMITS: &str = "1/min burst 30000000";
@@ -21,6 +21,8 @@ pub enum Draw {
     Zipf,
     /// No key comes twice, and each run fills a new limiter.
     Filling,
+    /// The same, but no limiter is told how many keys there will be.
+    Growing,
     /// No key comes twice, and all runs go to one limiter that is already full.
     Flood,
     /// The same, but each key has soon recovered, so that a newcomer takes its slot.
@@ -32,18 +34,28 @@ pub struct Workload {
     pub name: &'static str,
     pub setup: Setup,
     pub draw: Draw,
+    /// Whether a run with no arguments has it.
+    pub is_headline: bool,
 }
 
 impl Workload {
     pub fn new(name: &'static str, keys: usize, draw: Draw, calls: Calls) -> Self {
-        let (policy, max_keys) = (ADMITS.parse().expect("a valid policy"), keys.max(DEFAULT_KEYS));
-        Self { name, setup: Setup { policy, keys, calls, max_keys }, draw }
+        let policy = ADMITS.parse().expect("a valid policy");
+        Self { name, setup: Setup { policy, keys, calls, max_keys: None }, draw, is_headline: true }
+    }
+
+    pub fn sized_for(mut self, max_keys: usize) -> Self {
+        self.setup.max_keys = Some(max_keys);
+        self
     }
 
     /// With no more room in dripgate's table than the keys need.
-    fn tight(mut self) -> Self {
-        self.setup.max_keys = self.setup.keys;
-        self
+    pub fn tight(self) -> Self {
+        self.sized_for(self.setup.keys)
+    }
+
+    pub fn on_request(self) -> Self {
+        Self { is_headline: false, ..self }
     }
 
     pub fn under(mut self, policy: &str) -> Self {
@@ -58,18 +70,35 @@ impl Workload {
             Self::new("no-key", 1, Uniform, Direct),
             Self::new("one-key", 1, Uniform, Keyed),
             Self::new("refused", 1, Uniform, Keyed).under(REFUSES),
-            Self::new("leased", 1, Uniform, Leased),
+            Self::new("leased", 1, Uniform, Leased).on_request(),
             Self::new("uniform-1k", 1_000, Uniform, Keyed),
             Self::new("tight-1k", 1_000, Uniform, Keyed).tight(),
-            Self::new("tight-100k", DEFAULT_KEYS, Uniform, Keyed),
-            Self::new("churn", DEFAULT_KEYS, Churn, Keyed).under("1000/s"),
-            Self::new("zipf-1m", MILLION, Zipf, Keyed),
-            Self::new("uniform-1m", MILLION, Uniform, Keyed),
-            Self::new("uniform-10m", 10 * MILLION, Uniform, Keyed),
-            Self::new("batch-1m", MILLION, Uniform, Batched),
-            Self::new("all-new", MILLION, Filling, Keyed),
-            Self::new("flood", MILLION, Flood, Keyed),
+            Self::new("remaining-1k", 1_000, Uniform, Remaining),
+            Self::new("recovered-1k", 1_000, Uniform, Keyed).under("1000000/s"),
+            Self::new("blocked-1k", 1_000, Uniform, BesideBlock),
+            Self::new("tiers-1k", 1_000, Uniform, Tiered),
+            Self::new("under-1k", 1_000, Uniform, Under),
+            Self::new("quanta-1k", 1_000, Uniform, QuantaClock),
+            Self::new("os-clock-1k", 1_000, Uniform, OsClock),
+            Self::new("tight-100k", 100_000, Uniform, Keyed).tight(),
+            Self::new("churn", 100_000, Churn, Keyed).tight().under("1000/s"),
+            Self::new("zipf-1m", MILLION, Zipf, Keyed).tight().on_request(),
+            Self::new("uniform-1m", MILLION, Uniform, Keyed).tight(),
+            Self::new("grown-1m", MILLION, Uniform, Keyed),
+            Self::new("uniform-10m", 10 * MILLION, Uniform, Keyed).tight().on_request(),
+            Self::new("batch-1m", MILLION, Uniform, Batched).tight(),
+            Self::new("all-new", MILLION, Filling, Keyed).tight(),
+            Self::new("flood", MILLION, Flood, Evicting).tight(),
+            Self::growing(),
         ]
+    }
+
+    pub fn growing() -> Self {
+        Self::new("growing", 0, Draw::Growing, Calls::Keyed)
+    }
+
+    pub fn rounds(&self) -> usize {
+        if self.draw == Draw::Growing { 3 } else { 9 }
     }
 
     /// The keys that each limiter meets before any timing.
@@ -89,9 +118,10 @@ impl Workload {
         let draw = |call: usize| match self.draw {
             Draw::Uniform => random.u64(..keys),
             Draw::Zipf => (keys as f64).powf(random.f64()) as u64 - 1,
+            Draw::Growing => call as u64,
             Draw::Filling | Draw::Flood | Draw::Churn => 4 * keys + (run * CALLS + call) as u64,
         };
-        (0..CALLS).map(draw).collect()
+        (0..if self.draw == Draw::Growing { GROWN_KEYS } else { CALLS }).map(draw).collect()
     }
 
     /// Stops the benchmark if a limiter was timed on another path than the rest.
