@@ -15,11 +15,11 @@ macro_rules! operations {
         #[inline(always)]
         pub fn check_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
-            $crate::trace::decided(engine, key, engine.check(key, cost))
+            $crate::limiter::report::decided(engine, key, engine.check(key, cost))
         }
 
         /// [`check_n`](Self::check_n) at a time that the caller already has, which saves reading
-        /// the clock. Take `now` from [`now`](Self::now), once per turn of an event loop. For a
+        /// the clock. Take `now` from [`now`](crate::Limiter::now), once per turn of an event loop. For a
         /// time that counts from elsewhere, give the limiter [that clock](crate::Clock::from_fn):
         /// the default one ignores such a time, and is read as usual.
         ///
@@ -35,7 +35,7 @@ macro_rules! operations {
             now: ::std::time::Duration,
         ) -> $crate::Decision {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Store);
-            $crate::trace::decided(engine, key, engine.check_at(key, cost, now))
+            $crate::limiter::report::decided(engine, key, engine.check_at(key, cost, now))
         }
 
         /// [`peek_n`](Self::peek_n) at cost 1.

@@ -11,8 +11,8 @@ use super::stable_hash::{Erased, StableHash};
 use super::{Builder, DirectLimiter, Limiter};
 use crate::engine::{Engine, Sharing};
 use crate::error::{Error, ErrorKind};
-use crate::fleet::StableKey;
 use crate::policy::Policy;
+use crate::stable_key::StableKey;
 use crate::sync::key_hasher;
 
 /// How a shared limiter hashes its keys. A save would hash them in another way.
@@ -30,7 +30,7 @@ pub(super) fn unless_saveable(
 impl<K: StableKey + ?Sized> Builder<Limiter<K>> {
     /// Keeps the counts and blocks in the file at `path`, which is created if there is none. Every
     /// process on this host that opens it shares them, as threads share a limiter, and they outlast
-    /// a crash or a reboot. It needs Linux.
+    /// a crash or a reboot. It needs Linux, on x86-64 or AArch64.
     ///
     /// ```
     /// use dripgate::Limiter;

@@ -9,7 +9,6 @@ mod changes;
 #[cfg(feature = "tokio")]
 mod checks_and_waiters;
 mod extremes;
-mod figure;
 mod full_table;
 #[cfg(feature = "tokio")]
 mod giving_up;

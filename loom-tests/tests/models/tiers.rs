@@ -1,7 +1,7 @@
 //! Calls racing a change of tiers (D1, D2), and one another across the tiers' tables (T4).
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Done, Keys, Used};
+use crate::world::Answer::{Admitted, Done, Keys, Limited, Used};
 use crate::world::Call::*;
 use crate::world::Edit::*;
 use crate::world::{DEFAULT, KEY, OTHER};
@@ -19,6 +19,7 @@ fn a_key_is_assigned_while_it_calls() {
         .thread(&[Update(&[Assign(KEY, PRO)]), Check(KEY, 2)])
         .thread(&[Check(KEY, 1), Check(KEY, 1)])
         .after(&[Usage(KEY), CountKeys])
+        .with_stale_values(None)
         .holds(|answers, _| {
             let costs = [0, 2, 1, 1].into_iter().zip(answers);
             let admitted: u64 = costs.filter(|(_, it)| **it == Admitted).map(|it| it.0).sum();
@@ -33,6 +34,7 @@ fn a_key_is_assigned_during_its_first_call() {
         .thread(&[Update(&[Assign(KEY, PRO)]), Check(KEY, 1)])
         .thread(&[Check(KEY, 2)])
         .after(&[Usage(KEY), CountKeys])
+        .with_stale_values(None)
         .must_give(&[Done, Admitted, Admitted, Used(3), Keys(1)]);
 }
 
@@ -53,8 +55,12 @@ fn a_charge_races_a_move_to_another_table() {
         .before(&[Check(KEY, 1), Advance(3600)])
         .thread(&[Check(KEY, 3)])
         .thread(&[InTier(PRO, KEY, 3)])
-        .after(&[Peek(KEY), CountKeys])
-        .must_be_serializable();
+        .after(&[Usage(KEY), CountKeys])
+        .holds(|answers, _| match answers {
+            [Admitted, Limited(_), Used(3), Keys(1)] | [Limited(_), Admitted, Used(3), Keys(1)] => {
+            }
+            _ => panic!("{answers:?}"),
+        });
 }
 
 #[test]
@@ -80,10 +86,12 @@ fn a_tiers_policy_changes_while_its_key_calls() {
 #[test]
 fn a_key_is_assigned_to_a_tier_that_is_new() {
     two_tiers()
-        .before(&[Check(KEY, 1)])
+        // This leaves a table to spare, since loom cannot see the publication of a new one.
+        .before(&[Update(&[SetTier("old", "1/s")]), Update(&[RemoveTier("old")]), Check(KEY, 1)])
         .thread(&[Update(&[SetTier("new", "5/min"), Assign(KEY, "new")])])
         .thread(&[Check(KEY, 2)])
         .after(&[Usage(KEY)])
+        .with_stale_values(None)
         .must_give(&[Done, Admitted, Used(3)]);
 }
 
@@ -94,9 +102,10 @@ fn a_key_is_assigned_as_the_default_changes() {
         .with_tiers(&[("closed", "blocked")])
         .before(&[Check(KEY, 1)])
         .thread(&[Update(&[Assign(KEY, DEFAULT), SetDefault("closed")])])
-        .thread(&[Check(KEY, 1)])
-        .with_stale_values(Some(1))
-        .must_give(&[Done, Admitted]);
+        // Unlike a check, this call looks its plan up only once.
+        .thread(&[Acquire(KEY, 1)])
+        .with_stale_values(None)
+        .must_give(&[Done, Done]);
 }
 
 /// The key never has the policy that takes the place of its own.
