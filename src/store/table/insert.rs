@@ -266,6 +266,9 @@ impl Table {
                     slot = select_unpredictable(weight < least, other, slot);
                     (least, weightless) =
                         (least.min(weight), weightless + usize::from(weight == 0));
+                    if weight == 0 && evicts_for.is_none() {
+                        break;
+                    }
                 }
                 if least > 0
                     && (evicts_for.is_none() || lightest.is_some_and(|it| it.weight <= least))
