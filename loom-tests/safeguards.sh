@@ -43,18 +43,18 @@ without 'a tombstone (T2)' table::a_key_past_its_home_is_found_while_a_neighbour
 without 'the count of keys past a bucket (T3)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
     store/table/level.rs '!self.has_overflowed(first / 2)' 'true'
 without 'the second search (T4)' table::first_calls_pick_different_slots store/table/insert.rs \
-    'self.outlast_twins(key, Claim { table: self, level, found }, caller)' \
+    'self.resolve_duplicates(key, Claim { table: self, level, found }, caller)' \
     'Some(Claim { table: self, level, found })'
 without 'the fence before that search (T4)' table::first_calls_pick_different_slots \
     store/table/insert.rs 'fence_after_write()' ''
-without 'a decision after that search' table::a_twin_comes_and_goes_during_an_insert \
+without 'a decision after that search' table::a_duplicate_comes_and_goes_during_an_insert \
     store/table/insert.rs 'decide(None)' '(Change::Put(entry), result)'
 without 'a nonce that never repeats (T5)' table::an_insert_stalls_while_its_key_comes_and_goes \
     store/table/insert.rs 'write.number << 8 | shard as u64' '0'
-without 'the look for a twin before evicting (T6)' table::a_first_call_may_evict_but_not_its_twin \
+without 'the look for a duplicate before evicting (T6)' table::a_first_call_may_evict_but_not_its_duplicate \
     store/table/insert.rs '!is_absent' 'false'
 without 'a clock reading after the word' table::threads_hold_different_clock_readings engine/check.rs \
-    'target.count_of(hash)' 'match time { Time::Given(_) => target.count_of(hash),
+    'target.slot_key(hash)' 'match time { Time::Given(_) => target.slot_key(hash),
         _ => return self.attempt(target, hash, cost, Time::Given(self.read(time))) }' 'fn attempt('
 
 # Growth
@@ -71,7 +71,7 @@ without 'the fence before that look (G2)' growth::a_late_copy_finds_an_unused_sl
 without "moving the whole of a key's path (G3)" growth::a_key_past_its_home_is_charged_during_a_move \
     store/table/growth.rs '!old.has_overflowed(bucket)' 'true'
 without 'a number that falls only in a settled level (G3)' \
-    in_flight::a_call_leaves_while_its_bucket_is_half_moved store/table/numbers.rs 'level.is_settled()' 'true'
+    in_flight::a_call_leaves_while_its_bucket_is_half_moved store/table/numbers.rs 'level.is_migrated()' 'true'
 without 'a level that is still the latest after a claim (G4)' growth::an_insert_past_its_home_races_a_move \
     store/table/insert.rs 'ours.table.is_latest(ours.level)' 'true'
 
@@ -112,7 +112,7 @@ without 'the rollback' operations::a_group_rolls_back_when_its_last_limit_fills 
 without 'a pending slot for every insert among tiers (T4)' tiers::first_calls_come_to_different_tables \
     store/table/insert.rs 'caller.other_tables().is_none()' 'true'
 without "the second search of the other tiers' tables (T4)" tiers::first_calls_come_to_different_tables \
-    store/table/insert.rs 'twin_elsewhere(key, ours.table, others.chain([self]))' 'Ok(None)'
+    store/table/insert.rs 'duplicate_elsewhere(key, ours.table, others.chain([self]))' 'Ok(None)'
 without 'a key that changes table only when it has recovered' tiers::a_key_is_looked_for_in_a_table_that_grows \
     store/table/mod.rs 'caller.weight(found.seen.entry()) == 0' 'true'
 without 'a new version before the default changes (D2)' tiers::a_key_is_assigned_as_the_default_changes \
@@ -123,7 +123,7 @@ without "a new version before a key's own policy is overwritten (P1)" \
 
 # Blocks
 without 'the flag that sends checks to the blocks' blocks::the_first_block_races_a_check engine/block.rs \
-    'HAS_BLOCKS' '0' 'self.attention.fetch_or('
+    'HAS_BLOCKS' '0' 'self.slow_path_flags.fetch_or('
 without 'a second look at a block that has run out' blocks::a_block_is_extended_as_it_runs_out \
     engine/block.rs '*latest != end' 'false'
 without 'one start for a block' blocks::one_of_two_refusals_starts_the_block store/blocks.rs \
@@ -131,16 +131,16 @@ without 'one start for a block' blocks::one_of_two_refusals_starts_the_block sto
 
 # Calls in flight
 without 'a queue served by whoever leaves (F2)' in_flight::a_permit_is_dropped_as_a_waiter_joins \
-    limiter/in_flight/seats.rs 'self.serve_key(hash)' ''
-without 'a flag that bars newcomers (F2)' in_flight::a_newcomer_races_a_waiter_for_a_freed_seat \
-    limiter/in_flight/seats.rs 'entered(word, weight, self.limit_of(&request))' \
+    limiter/in_flight/semaphores.rs 'self.serve_key(hash)' ''
+without 'a flag that bars newcomers (F2)' in_flight::a_newcomer_races_a_waiter_for_a_freed_permit \
+    limiter/in_flight/semaphores.rs 'entered(word, weight, self.limit_of(&request))' \
     'Some(entered(word & MOST, weight, self.limit_of(&request))? | word & WAITING)'
-without 'a seat passed on by a dropped wait' in_flight::a_waiter_gives_up_as_it_is_handed_a_seat \
-    limiter/in_flight/wait.rs 'self.gate.seats.leave(seat)' ''
+without 'a permit passed on by a dropped wait' in_flight::a_waiter_gives_up_as_it_is_handed_a_permit \
+    limiter/in_flight/wait.rs 'self.gate.semaphores.leave(permits)' ''
 without 'a limit read after the word' in_flight::the_limit_falls_before_a_call_enters \
-    limiter/in_flight/seats.rs 'self.limit_of(&request)' 'limit' 'entered(word, weight, '
+    limiter/in_flight/semaphores.rs 'self.limit_of(&request)' 'limit' 'entered(word, weight, '
 without 'one limit around a refusal' in_flight::the_limit_falls_after_a_call_has_left \
-    limiter/in_flight/seats.rs 'entered(word, weight, limit).is_none()' \
+    limiter/in_flight/semaphores.rs 'entered(word, weight, limit).is_none()' \
     'return Err(refusal(word, weight, limit))'
 
 # The clock's bridge

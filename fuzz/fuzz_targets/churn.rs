@@ -188,6 +188,6 @@ fuzz_target!(|input: &[u8]| {
     assert!(evicts && !setup.grows || evictions == 0);
     if evictions == 0 {
         let in_debt = |subject: &Subject| subject.total(|stats| stats.keys_in_debt as u64);
-        assert_eq!(in_debt(&limiter), own.values().map(in_debt).sum(), "a twin or a lost key");
+        assert_eq!(in_debt(&limiter), own.values().map(in_debt).sum(), "a duplicate or a lost key");
     }
 });

@@ -45,7 +45,7 @@ fn logged() -> Vec<String> {
     static START: Once = Once::new();
     START.call_once(|| {
         let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
-        subscriber.without_time().with_writer(|| Log).init();
+        subscriber.with_ansi(false).without_time().with_writer(|| Log).init();
     });
     LOG.take().lines().map(|line| line.trim().to_owned()).collect()
 }

@@ -7,7 +7,7 @@
 use std::hint::select_unpredictable;
 
 use super::params::{FRACTION, slope_and_unit};
-use super::{Gauge, Params, Patience, Turn, WordGauge};
+use super::{Gauge, MaxDelay, Params, Turn, WordGauge};
 use crate::policy::range::MAX_STATE;
 use crate::policy::{Algorithm, Policy};
 use crate::sync::hint;
@@ -161,11 +161,11 @@ impl Gauge for BucketGauge {
         self.time_of(self.full_at)
     }
 
-    fn turn(&self, cost: u64, patience: Patience) -> Option<Turn> {
-        if patience == Patience::Queue && !self.is_paced() {
+    fn turn(&self, cost: u64, max_delay: MaxDelay) -> Option<Turn> {
+        if max_delay == MaxDelay::Queue && !self.is_paced() {
             return None;
         }
-        if self.is_paced() && !matches!(patience, Patience::Until(_)) {
+        if self.is_paced() && !matches!(max_delay, MaxDelay::Until(_)) {
             if cost > self.params.capacity {
                 return Some(Turn::Never);
             }
@@ -194,7 +194,7 @@ impl WordGauge for BucketGauge {
     }
 
     #[inline(always)]
-    fn rank(&self) -> u64 {
+    fn weight(&self) -> u64 {
         self.debt()
     }
 }
@@ -209,8 +209,8 @@ impl BucketGauge {
     }
 
     /// Whether a reservation of `cost` gets a turn here when there is room for one.
-    pub(crate) fn gives_turns(&self, cost: u64, patience: Patience) -> bool {
-        if self.is_paced() { cost <= self.params.capacity } else { patience != Patience::Queue }
+    pub(crate) fn gives_turns(&self, cost: u64, max_delay: MaxDelay) -> bool {
+        if self.is_paced() { cost <= self.params.capacity } else { max_delay != MaxDelay::Queue }
     }
 
     /// The units of a charge of `cost`, made at `time` under `rate`, that cannot have refilled yet

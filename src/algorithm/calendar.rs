@@ -1,6 +1,6 @@
 //! Where a calendar window's edges lie on a limiter's clock, which does not follow the wall clock.
 //!
-//! Its parameters have the clock's anchor for an origin, and the calendar's id for a quotient.
+//! Its parameters have the clock's Unix offset for an origin, and the calendar's id for a quotient.
 
 use super::Params;
 use crate::clock::{END_OF_TIME, wall};
@@ -11,8 +11,8 @@ use crate::policy::range::CALENDAR_FARTHEST_AHEAD;
 const EARLIEST_BELIEVED: u64 = 1_767_225_600 * 1_000_000_000;
 
 #[inline(always)]
-fn unix_time(anchor: u64, now: u64) -> u64 {
-    now.saturating_add_signed(wall::lead(anchor, now)).min(END_OF_TIME)
+fn unix_time(unix_offset: u64, now: u64) -> u64 {
+    now.saturating_add_signed(wall::skew(unix_offset, now)).min(END_OF_TIME)
 }
 
 /// Takes no `Params`, which a check would then have to keep in memory.
@@ -45,7 +45,7 @@ impl Params {
     /// When a window starts, if the wall clock is not set after `now`.
     pub(crate) fn calendar_start(&self, number: u64, now: u64) -> Option<u64> {
         let unix = Calendar::with_id(self.quotient as u16)?.start_of(number);
-        (unix <= END_OF_TIME).then(|| unix.saturating_add_signed(-wall::lead(self.origin, now)))
+        (unix <= END_OF_TIME).then(|| unix.saturating_add_signed(-wall::skew(self.origin, now)))
     }
 
     /// When a window starts, in Unix time.
@@ -57,7 +57,7 @@ impl Params {
     /// The window that holds a Unix time, if the wall clock shows an earlier one at `now`.
     #[inline(always)]
     pub(crate) fn number_if_ahead(&self, unix: u64, now: u64) -> Option<u64> {
-        let shown = now.saturating_add_signed(wall::lead(self.origin, now));
+        let shown = now.saturating_add_signed(wall::skew(self.origin, now));
         Some(Calendar::with_id(self.quotient as u16).filter(|_| unix > shown)?.number_at(unix))
     }
 }

@@ -160,7 +160,7 @@ impl WordGauge for CounterGauge {
     }
 
     #[inline(always)]
-    fn rank(&self) -> u64 {
+    fn weight(&self) -> u64 {
         // Scaled down to fit a word, rounding up so that only nothing is zero.
         let weighted = self.fading() + self.times_period(self.current);
         ((weighted + u128::from(CountField::of(&self.params).full())) >> self.params.unit) as u64

@@ -96,7 +96,7 @@ impl Params {
 
     /// The time that a call at `now` is filed under, by which its refund finds it. That is its
     /// window's start, but for a bucket, and for a from-first window, whose start can move.
-    pub(crate) fn filing_time(&self, state: u64, now: u64) -> u64 {
+    pub(crate) fn charge_time(&self, state: u64, now: u64) -> u64 {
         match self.algorithm {
             algorithm if algorithm.is_bucket() => now,
             Algorithm::FixedWindowFromFirst => self.window_of(state, now).max(now),

@@ -25,7 +25,7 @@ pub(crate) trait Gauge {
     fn recovered_at(&self) -> Option<u64>;
 
     /// When a reservation of `cost` may go. `None` where the request is an ordinary check.
-    fn turn(&self, _cost: u64, _patience: Patience) -> Option<Turn> {
+    fn turn(&self, _cost: u64, _patience: MaxDelay) -> Option<Turn> {
         None
     }
 }
@@ -43,12 +43,12 @@ pub(crate) trait WordGauge: Gauge {
 
     /// Orders keys by how much they have used, without a division. Zero exactly when the key equals
     /// a new one.
-    fn rank(&self) -> u64;
+    fn weight(&self) -> u64;
 }
 
 /// How far ahead a reservation may lie.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
+pub(crate) enum MaxDelay {
     /// As far as a leaky bucket's queue reaches. On a token bucket, not at all.
     Queue,
     /// As far as a leaky bucket's queue reaches. On a token bucket, without bound.
@@ -108,7 +108,7 @@ impl WordGauge for ConstantGauge {
         0
     }
 
-    fn rank(&self) -> u64 {
+    fn weight(&self) -> u64 {
         0
     }
 }

@@ -24,7 +24,7 @@ pub(crate) mod window;
 
 pub(crate) use dispatch::{per_algorithm, with_gauge};
 pub(crate) use forecast::Forecast;
-pub(crate) use gauge::{ConstantGauge, Gauge, Patience, Turn, WordGauge};
+pub(crate) use gauge::{ConstantGauge, Gauge, MaxDelay, Turn, WordGauge};
 pub(crate) use params::Params;
 pub use request::Outcome;
 pub(crate) use request::{Figures, Grant, Request, grant};

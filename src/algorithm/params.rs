@@ -31,14 +31,14 @@ pub(super) fn slope_and_unit(policy: &Policy) -> (u64, u64) {
 }
 
 impl Params {
-    /// The parameters for `policy`, in force from `start` on a clock with this `anchor`.
-    pub(crate) fn new(policy: &Policy, start: u64, anchor: u64) -> Self {
+    /// The parameters for `policy`, in force from `start` on a clock with this `unix_offset`.
+    pub(crate) fn new(policy: &Policy, start: u64, unix_offset: u64) -> Self {
         let (algorithm, period) = (policy.algorithm(), policy.period_ns());
         let (origin, scale, unit) = if algorithm.is_bucket() {
             let (slope, unit) = slope_and_unit(policy);
             (start, slope, unit)
         } else if algorithm.is_calendar() {
-            (anchor, policy.shortest_period(), range::CALENDAR_COUNT_BITS.into())
+            (unix_offset, policy.shortest_period(), range::CALENDAR_COUNT_BITS.into())
         } else if algorithm.fits_a_word() {
             // A period early, so that a window still open at a change of policy has a number.
             let (early, tick) =

@@ -1,6 +1,6 @@
 //! What a caller can ask of any algorithm, and the answer.
 
-use super::gauge::{Gauge, Patience, Turn};
+use super::gauge::{Gauge, MaxDelay, Turn};
 
 /// Why a call was admitted or refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,7 +29,7 @@ pub(crate) enum Request {
     /// This cost, whether it fits or not.
     Charge(u64),
     /// This cost, now or at a later turn.
-    Reserve { cost: u64, patience: Patience },
+    Reserve { cost: u64, max_delay: MaxDelay },
 }
 
 impl Request {
@@ -44,7 +44,7 @@ impl Request {
 
     /// A bare reservation.
     pub(crate) const fn reserve(cost: u64) -> Self {
-        Self::Reserve { cost, patience: Patience::QueueOrDebt }
+        Self::Reserve { cost, max_delay: MaxDelay::QueueOrDebt }
     }
 
     /// The smallest cost that satisfies the request.
@@ -87,13 +87,13 @@ pub(crate) fn grant(gauge: &impl Gauge, request: Request) -> Grant {
         Request::Take { least, most } => (least, most),
         Request::Charge(cost) if gauge.capacity() > 0 => return Grant::allowed(cost),
         Request::Charge(cost) | Request::Reserve { cost: cost @ 0, .. } => (cost, cost),
-        Request::Reserve { cost, patience } => match (gauge.turn(cost, patience), patience) {
+        Request::Reserve { cost, max_delay } => match (gauge.turn(cost, max_delay), max_delay) {
             (None, _) => (cost, cost),
             (Some(Turn::Never), _) => return Grant::refused(Outcome::Impossible),
             (Some(Turn::QueueFull(at)), _) => {
                 return Grant { at, ..Grant::refused(Outcome::Limited) };
             }
-            (Some(Turn::At(at)), Patience::Until(deadline)) if at > deadline => {
+            (Some(Turn::At(at)), MaxDelay::Until(deadline)) if at > deadline => {
                 return Grant { at: Some(at), ..Grant::refused(Outcome::Limited) };
             }
             (Some(Turn::At(at)), _) => return Grant { at: Some(at), ..Grant::allowed(cost) },

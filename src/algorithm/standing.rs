@@ -11,7 +11,7 @@ use crate::policy::range::MAX_STATE;
 pub(crate) const DEBT_FRACTION: u32 = 64;
 
 #[derive(Clone, Default)]
-pub(crate) struct Standing {
+pub(crate) struct SavedUsage {
     /// When it was read.
     pub at: u64,
     /// A bucket's debt in tokens, in fixed point.
@@ -29,7 +29,7 @@ pub(crate) enum Merge {
     Max,
 }
 
-impl Standing {
+impl SavedUsage {
     /// That of a new key after one call.
     pub(crate) fn of_call(params: &Params, cost: u64, now: u64) -> Self {
         match params.algorithm {
@@ -97,11 +97,11 @@ fn total(counts: &[(u64, u64)]) -> u64 {
 }
 
 impl Params {
-    pub(crate) fn standing(&self, state: u64, now: u64) -> Standing {
-        let mut standing = Standing { at: now, ..Standing::default() };
+    pub(crate) fn standing(&self, state: u64, now: u64) -> SavedUsage {
+        let mut standing = SavedUsage { at: now, ..SavedUsage::default() };
         match self.algorithm {
             algorithm if algorithm.is_bucket() => {
-                standing.debt = debt_of(BucketGauge::new(self, state, now).rank(), self.unit);
+                standing.debt = debt_of(BucketGauge::new(self, state, now).weight(), self.unit);
             }
             Algorithm::SlidingCounter => {
                 standing.counts = CounterGauge::new(self, state, now).counts();
@@ -114,7 +114,7 @@ impl Params {
         standing
     }
 
-    pub(crate) fn state_of(&self, standing: &Standing) -> u64 {
+    pub(crate) fn state_of(&self, standing: &SavedUsage) -> u64 {
         match self.algorithm {
             algorithm if algorithm.is_bucket() => {
                 let minted = BucketGauge::new(self, 0, standing.at).full_at;
@@ -141,7 +141,7 @@ pub(crate) fn units_of(debt: u128, unit: u64) -> u64 {
 
 impl WindowGauge {
     /// All that still counts goes into the latest window.
-    fn state_of(params: &Params, standing: &Standing) -> u64 {
+    fn state_of(params: &Params, standing: &SavedUsage) -> u64 {
         let fresh = Self::new(params, 0, standing.at);
         let is_calendar = params.algorithm.is_calendar();
         let open = match is_calendar {
@@ -157,7 +157,7 @@ impl WindowGauge {
 }
 
 impl CounterGauge {
-    fn state_of(params: &Params, standing: &Standing) -> u64 {
+    fn state_of(params: &Params, standing: &SavedUsage) -> u64 {
         let counts = standing.counts_within(2 * params.scale, standing.at);
         let Some(&(latest, _)) = counts.last() else { return 0 };
         let gauge = Self::new(params, 0, standing.at.max(latest));

@@ -181,7 +181,7 @@ impl WordGauge for WindowGauge {
     }
 
     #[inline(always)]
-    fn rank(&self) -> u64 {
+    fn weight(&self) -> u64 {
         self.count
     }
 }

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use crate::algorithm::ledger::Ticket;
-use crate::algorithm::{Patience, Request};
+use crate::algorithm::{MaxDelay, Request};
 use crate::clock::nanos;
 use crate::engine::new_ticket;
 use crate::limiter::Route;
@@ -57,8 +57,8 @@ impl Reservation {
         // A window has no turns to predict, only room or none.
         let ahead = if self.route.policy().algorithm().is_bucket() { ahead } else { 0 };
         let cost = self.cost.saturating_add(ahead.try_into().unwrap_or(u64::MAX));
-        let patience = Patience::Until(engine.clock().now() + nanos(max_wait));
-        let decision = engine.peek(self.route.key, Request::Reserve { cost, patience });
+        let max_delay = MaxDelay::Until(engine.clock().now() + nanos(max_wait));
+        let decision = engine.peek(self.route.key, Request::Reserve { cost, max_delay });
         let is_late = self.cost > 0 && decision.retry_after().is_some_and(|wait| wait > max_wait);
         if is_late { Err(decision) } else { Ok(()) }
     }

@@ -121,10 +121,10 @@ impl Clock {
 
     /// The cheapest reading. It may be up to [`SLACK`] older than the loads before it.
     #[inline(always)]
-    pub(crate) fn glance(&self) -> u64 {
+    pub(crate) fn now_unfenced(&self) -> u64 {
         match &self.0 {
             Source::Counter(clock) => clock.by_counter(),
-            _ => self.glance_slowly(),
+            _ => self.read_slowly(),
         }
     }
 
@@ -134,7 +134,7 @@ impl Clock {
         if let Source::Counter(_) | Source::Quanta(_) = self.0 {
             crate::sync::hint::finish_loads();
         }
-        self.glance()
+        self.now_unfenced()
     }
 
     /// A caller's time. One from before the process began, such as an `Instant`'s `elapsed()`, is not
@@ -143,15 +143,15 @@ impl Clock {
     pub(crate) fn given(&self, time: Duration) -> u64 {
         /// Ten years from the Unix epoch. The test of a constant spares a check a load.
         const SUSPECT: u64 = 315_532_800;
-        if time.as_secs() < SUSPECT && nanos(time) < self.anchor() {
-            self.glance_slowly()
+        if time.as_secs() < SUSPECT && nanos(time) < self.unix_offset() {
+            self.read_slowly()
         } else {
             nanos(time)
         }
     }
 
     /// What ties its readings to the system's wall clock. Zero if it is its own wall clock.
-    pub(crate) fn anchor(&self) -> u64 {
+    pub(crate) fn unix_offset(&self) -> u64 {
         match &self.0 {
             Source::Counter(clock) | Source::Quanta(clock) => clock.offset,
             _ => 0,
@@ -161,7 +161,7 @@ impl Clock {
     /// What the wall clock shows when this one reads `now`.
     #[cfg(feature = "save")]
     pub(crate) fn wall_time(&self, now: u64) -> u64 {
-        now.saturating_add_signed(wall::lead(self.anchor(), now))
+        now.saturating_add_signed(wall::skew(self.unix_offset(), now))
     }
 
     #[cfg(feature = "redis")]
@@ -171,7 +171,7 @@ impl Clock {
 
     #[cold]
     #[inline(never)]
-    fn glance_slowly(&self) -> u64 {
+    fn read_slowly(&self) -> u64 {
         match &self.0 {
             Source::Counter(clock) => clock.by_counter(),
             Source::Quanta(clock) => clock.by_quanta(),

@@ -77,7 +77,7 @@ mod tests {
         mock.increment(5);
         let clock = Clock::from(clock);
         mock.increment(Duration::from_secs(1));
-        assert_eq!((clock.now(), clock.anchor()), (1_000_000_005, 0));
+        assert_eq!((clock.now(), clock.unix_offset()), (1_000_000_005, 0));
     }
 
     #[test]

@@ -49,16 +49,16 @@ impl Wall {
     }
 }
 
-/// How far the wall clock is ahead of a clock with this [anchor](super::Clock::anchor), which
+/// How far the wall clock is ahead of a clock with this [Unix offset](super::Clock::unix_offset), which
 /// reads `now`.
 #[inline]
-pub(crate) fn lead(anchor: u64, now: u64) -> i64 {
-    if anchor == 0 {
+pub(crate) fn skew(unix_offset: u64, now: u64) -> i64 {
+    if unix_offset == 0 {
         return 0;
     }
     let unix = || nanos(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
     let read = || [system::monotonic(), unix(), system::monotonic()];
-    WALL.offset_at(now.wrapping_sub(anchor), read).wrapping_sub(anchor) as i64
+    WALL.offset_at(now.wrapping_sub(unix_offset), read).wrapping_sub(unix_offset) as i64
 }
 
 #[cfg(test)]

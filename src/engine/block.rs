@@ -19,14 +19,14 @@ impl Engine {
         if !self.has_blocks() && self.settings.keeps_blocks {
             self.blocks.0.table_or_allocate()?;
             // Release: publishes the table.
-            self.attention.fetch_or(HAS_BLOCKS, Ordering::Release);
+            self.slow_path_flags.fetch_or(HAS_BLOCKS, Ordering::Release);
         }
         Ok(())
     }
 
     #[inline(always)]
     pub(crate) fn has_blocks(&self) -> bool {
-        self.attention() & HAS_BLOCKS != 0
+        self.slow_path_flags() & HAS_BLOCKS != 0
     }
 
     pub(crate) fn block_for(&self, hash: u64, length: Duration) -> Result<(), Error> {

@@ -41,7 +41,7 @@ impl Engine {
         // Neither the old policy nor the new hands out a fresh limit twice.
         if usage == Usage::Reset {
             self.forget_counts(|plan| plan.salt == salt);
-            self.floor.clear();
+            self.watermark.clear();
         }
         let woken = self.change_plans(
             &mut changer,
@@ -144,7 +144,7 @@ impl Engine {
     pub(super) fn after_change(&self, found: &Reading, usage: Usage) -> Option<Reading> {
         let Some(new) = self.successor(&found.plan) else { return Some(*found) };
         let is_same_shape = new.salt == found.plan.salt;
-        // A calendar window's number must outlast its count: see `Floor`.
+        // A calendar window's number must outlast its count: see `Watermark`.
         if found.has_recovered() && !found.plan.params.algorithm.is_calendar()
             || usage == Usage::Reset && !is_same_shape
         {
@@ -154,7 +154,7 @@ impl Engine {
         let stays = new.is_bucket()
             && found.plan.is_faster_than(&new)
             && found.used() > new.params.capacity;
-        let lasting = || {
+        let permanent = || {
             let owner = crate::store::Owner { evicts: new.owner.evicts, ..found.plan.owner };
             Some(self.plan_of_owner(found.plan.policy, owner, found.plan.pool)).filter(|it| {
                 it.id != NO_ID && (it.is_bucket() || it.params.unit >= found.plan.params.unit)
@@ -162,7 +162,7 @@ impl Engine {
         };
         let next = match is_same_shape {
             true if !stays && new.id != NO_ID => Some(new),
-            _ => lasting(),
+            _ => permanent(),
         };
         Some(next.map_or(*found, |next| found.converted(&next)))
     }

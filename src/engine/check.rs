@@ -55,7 +55,7 @@ impl<'a> Target<'a> {
 
     /// What the table knows the key's count by. A plain bucket's search need not wait for the cell.
     #[inline]
-    fn count_of(&self, hash: u64) -> u64 {
+    fn slot_key(&self, hash: u64) -> u64 {
         if self.is_plain && self.algorithm.is_bucket() { hash } else { hash ^ self.cell.salt() }
     }
 
@@ -134,7 +134,7 @@ impl Engine {
 
     #[inline(always)]
     fn check_own(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
-        if self.is_unhindered(hash) {
+        if self.may_take_fast_path(hash) {
             let (version, cell) = (self.version(), self.own.cell());
             if !is_token_bucket(cell.head().algorithm()) {
                 hint::rarely();
@@ -184,7 +184,7 @@ impl Engine {
     fn check_under(&self, hash: u64, cost: u64, policy: Policy) -> Decision {
         let version = self.version();
         if is_token_bucket(policy.algorithm())
-            && self.is_unhindered(hash)
+            && self.may_take_fast_path(hash)
             && let Some(cell) = self.registry.shortcuts.get(&policy)
             && let Some(table) = self.store.first.table()
         {
@@ -206,7 +206,7 @@ impl Engine {
             && let Some((cell, pool)) = directory.default_for(listed_as)
             && is_token_bucket(cell.head().algorithm())
             && cell.salt() == 0
-            && self.is_unhindered(hash)
+            && self.may_take_fast_path(hash)
             && let Some(table) = self.store.pool(pool).table()
             && let Some(decision) =
                 self.attempt(&Target::plain(cell, table, version), hash, cost, Time::Clock)
@@ -224,7 +224,7 @@ impl Engine {
             || Key { hash, choice: Choice::Tiered { listed_as: Some(listed_as), named: None } };
         let version = self.version();
         match self.choose(&key().choice) {
-            Chosen::Live(cell) if self.is_unhindered(hash) => {
+            Chosen::Live(cell) if self.may_take_fast_path(hash) => {
                 self.check_at_home(self.live_target(cell, version), key, cost, None)
             }
             _ => {
@@ -272,7 +272,7 @@ impl Engine {
     /// What a check would be told, if the key is at home and in the caller's own plan.
     pub(super) fn peek_at_home(&self, key: &Key, cost: u64) -> Option<Decision> {
         let target = self.target(key).filter(|it| it.algorithm.fits_a_word())?;
-        let seen = target.table.find_at_home(target.count_of(key.hash), target.id)?;
+        let seen = target.table.find_at_home(target.slot_key(key.hash), target.id)?;
         let (params, now) = (target.params(), self.clock.now());
         (seen.word < HAS_ACCOUNT && seen.is_unchanged() && self.is_current(target.version))
             .then_some(())?;
@@ -283,13 +283,13 @@ impl Engine {
     /// The key's plan, unless a block or an account may need looking at.
     #[inline(always)]
     fn target(&self, key: &Key) -> Option<Target<'_>> {
-        self.is_unhindered(key.hash).then_some(())?;
+        self.may_take_fast_path(key.hash).then_some(())?;
         self.target_of(&key.choice)
     }
 
     #[inline(always)]
-    fn is_unhindered(&self, hash: u64) -> bool {
-        match (self.attention(), &self.blocks) {
+    fn may_take_fast_path(&self, hash: u64) -> bool {
+        match (self.slow_path_flags(), &self.blocks) {
             (0, _) => true,
             (HAS_BLOCKS, blocks) => matches!(blocks.table(), Some(it) if it.surely_lacks(hash)),
             _ => false,
@@ -324,7 +324,7 @@ impl Engine {
     /// One look at the key's home bucket, and one CAS.
     #[inline(always)]
     fn attempt(&self, target: &Target<'_>, hash: u64, cost: u64, time: Time) -> Option<Decision> {
-        let seen = target.table.find_at_home(target.count_of(hash), target.id)?;
+        let seen = target.table.find_at_home(target.slot_key(hash), target.id)?;
         let (state, now) = (seen.word, self.read(time));
         let params = target.params();
         (state < HAS_ACCOUNT && self.is_current(target.version)).then_some(())?;
@@ -347,7 +347,7 @@ impl Engine {
     #[inline(always)]
     fn read(&self, time: Time) -> u64 {
         match time {
-            Time::Clock => self.clock.glance(),
+            Time::Clock => self.clock.now_unfenced(),
             Time::Given(now) | Time::Shared(now) => now,
         }
     }
@@ -373,12 +373,12 @@ impl Engine {
     /// The second way, under any plan.
     #[inline(never)]
     fn check_anywhere(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        let attention = self.attention();
-        if attention & HAS_BLOCKS != 0 && self.is_blocked_at(key.hash, at)
-            || attention & HAS_LOCAL_ACCOUNTS != 0 && self.has_local_account(key.hash)
+        let slow_path_flags = self.slow_path_flags();
+        if slow_path_flags & HAS_BLOCKS != 0 && self.is_blocked_at(key.hash, at)
+            || slow_path_flags & HAS_LOCAL_ACCOUNTS != 0 && self.has_local_account(key.hash)
         {
             return self.check_generally(key, cost, at);
-        } else if attention >= ONE_EXPIRING {
+        } else if slow_path_flags >= ONE_EXPIRING {
             self.close_expired_accounts();
         }
         let Some(target) = self.target_of(&key.choice).filter(|it| it.algorithm.fits_a_word())
@@ -408,14 +408,14 @@ impl Engine {
         let now = Cell::new(0);
         let updater = Updater { engine: self, table, id, params, evicts, version, cost, now };
         let updated = table.update(
-            target.count_of(hash),
+            target.slot_key(hash),
             &updater,
             #[inline(always)]
             |entry| {
                 let now = self.read(time);
                 updater.now.set(now);
                 let state = match entry {
-                    None => self.floor.new_state(&params, now),
+                    None => self.watermark.new_state(&params, now),
                     Some(entry) if entry.id == id && entry.word < HAS_ACCOUNT => entry.word,
                     Some(_) => return (Change::None, None),
                 };
@@ -480,10 +480,10 @@ impl Engine {
         calls: &[(u64, u64)],
         decided: &mut impl FnMut(Decision),
     ) {
-        let mut now = self.clock.glance();
+        let mut now = self.clock.now_unfenced();
         for (hash, cost) in calls.iter().map(|(hash, cost)| (Key::own(*hash).hash, *cost)) {
             if let Some(target) = &target
-                && self.is_unhindered(hash)
+                && self.may_take_fast_path(hash)
                 && let Some(decision) = self.attempt(target, hash, cost, Time::Shared(now))
             {
                 decided(decision);
@@ -492,7 +492,7 @@ impl Engine {
             hint::rarely();
             let decision = self.check_any(&Key::own(hash), cost, None);
             // The calls after this one must not use an earlier time than it did.
-            now = decision.time().unwrap_or_else(|| self.clock.glance());
+            now = decision.time().unwrap_or_else(|| self.clock.now_unfenced());
             decided(decision);
         }
     }

@@ -1,11 +1,11 @@
 //! The general path: any request, on any key, under any plan.
 
 use super::account::Account;
-use super::record::Site;
+use super::record::ChargeLocation;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Reading, Stop};
 use super::{Admitted, ChargeRecord, Engine, Key, Plan};
-use crate::algorithm::{ConstantGauge, Figures, Grant, Outcome, Patience, Request, WordGauge};
+use crate::algorithm::{ConstantGauge, Figures, Grant, MaxDelay, Outcome, Request, WordGauge};
 use crate::algorithm::{grant, with_gauge};
 use crate::decision::Decision;
 use crate::policy::Algorithm;
@@ -55,7 +55,7 @@ pub(super) struct Decided {
     pub decision: Decision,
     /// What it charged, or would have.
     pub cost: u64,
-    /// See [`Site`].
+    /// See [`ChargeLocation`].
     pub time: u64,
     pub found: Reading,
     /// The same after any conversion, but before the charge.
@@ -170,8 +170,12 @@ impl Engine {
             if opens_account && (reserves || decision.outcome() != Outcome::Limited) {
                 return Err(Stop::HasAccount);
             }
-            let site = if stores && cost > 0 { Site::Count { time } } else { Site::Nowhere };
-            Ok(Admitted { decision, record: ChargeRecord::new(key, count.plan, cost, site) })
+            let location = if stores && cost > 0 {
+                ChargeLocation::Count { time }
+            } else {
+                ChargeLocation::Nowhere
+            };
+            Ok(Admitted { decision, record: ChargeRecord::new(key, count.plan, cost, location) })
         };
         let locked = |plan: &Plan, account: &mut Account, wakeups: &mut Wakeups| {
             self.decide_in_account(account, (key, plan), call, wakeups)
@@ -238,7 +242,7 @@ impl Engine {
             }
             _ => Decision::deferred(grant.outcome, params, shown, now, request.least()),
         };
-        let time = params.filing_time(state, now);
+        let time = params.charge_time(state, now);
         let after = charged.or(stays_converted.then_some(state));
         Decided { decision, cost: grant.cost, time, found: *found, before, after }
     }
@@ -275,7 +279,7 @@ impl Engine {
             && match request {
                 Request::Charge(_) => found.used() <= found.plan.params.capacity,
                 // A ledger's waiter converts it when its turn comes.
-                Request::Reserve { patience: Patience::Until(_), .. } if !self.is_shared() => {
+                Request::Reserve { max_delay: MaxDelay::Until(_), .. } if !self.is_shared() => {
                     granted.at <= Some(found.now)
                 }
                 _ => true,

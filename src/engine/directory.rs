@@ -26,7 +26,7 @@ use crate::sync::{AtomicU64, Ordering, Segments, unpoisoned};
 
 /// What [`Limit::tier`](crate::Limit::tier) says of a per-key policy. Never the key, which may be
 /// a secret.
-pub(crate) const OWN_POLICY_TIER: &str = "custom";
+pub(crate) const PER_KEY_TIER: &str = "custom";
 /// Listed keys have this pool to themselves, so that no flood takes their room.
 const LISTED_POOL: u32 = 0;
 
@@ -204,6 +204,7 @@ impl Engine {
     }
 
     /// Whether a tier with a name of this hash is defined.
+    #[cfg(feature = "tracing")]
     pub(crate) fn has_tier(&self, named: u64) -> bool {
         self.directory.as_ref().is_some_and(|it| it.names.number(named).is_some())
     }
@@ -248,7 +249,7 @@ impl Engine {
     pub(crate) fn protect(&self, hash: u64) {
         for plan in self.plans_of_counts(hash).iter().filter(|plan| plan.owner.evicts) {
             if let Some(logs) = self.store.logs_in_use().filter(|_| plan.is_log()) {
-                let key = plan.count_of(hash);
+                let key = plan.slot_key(hash);
                 logs.lock(key).edit(key, &logs.budgets, |found| found.owner.evicts = false);
                 continue;
             }

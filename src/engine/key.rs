@@ -84,14 +84,14 @@ impl Engine {
         });
         read.unwrap_or_else(|(policy, version)| Plan {
             version,
-            ..self.lasting_plan(self.settings.of_plan(policy, NO_TIER))
+            ..self.permanent_plan(self.settings.of_plan(policy, NO_TIER))
         })
     }
 
-    pub(super) fn lasting_plan(&self, settings: PlanSettings) -> Plan {
+    pub(super) fn permanent_plan(&self, settings: PlanSettings) -> Plan {
         let plan = match settings.policy.algorithm().stores_nothing() {
             true => settings.plan(0, &self.clock),
-            false => self.registry.lasting(settings, &self.clock),
+            false => self.registry.permanent(settings, &self.clock),
         };
         Plan { version: self.version(), ..plan }
     }
@@ -102,7 +102,7 @@ impl Engine {
         // Checks under a policy of their own share its record, and read these two settings there.
         let settings =
             PlanSettings { owner, namespace, ..self.settings.of_plan(policy, owner.tier) };
-        Plan { pool, block_when_limited: 0, ..self.lasting_plan(settings) }
+        Plan { pool, block_when_limited: 0, ..self.permanent_plan(settings) }
     }
 
     /// The same plan, if it can have an id that keeps its slots from being evicted.
@@ -131,7 +131,7 @@ impl Engine {
 
     /// What tells the key's count from the others of this engine.
     #[inline]
-    pub(crate) fn count_of(&self, key: Key) -> u64 {
+    pub(crate) fn slot_key(&self, key: Key) -> u64 {
         let salt = self.read_chosen(&key, |chosen, _| match chosen {
             Chosen::Live(cell) => Some(cell.salt()),
             Chosen::Policy(_) => None,
@@ -148,7 +148,7 @@ impl Engine {
                 Chosen::Live(cell) => cell.owner().tier,
                 Chosen::Policy(_) => NO_TIER,
             });
-            return Some(directory.name_of(tier).unwrap_or(super::OWN_POLICY_TIER));
+            return Some(directory.name_of(tier).unwrap_or(super::PER_KEY_TIER));
         }
         None
     }

@@ -23,7 +23,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn new_log(&self, plan: &Plan, hash: u64) -> NewLog {
         let Plan { params: Params { scale: period, capacity: count, .. }, owner, pool, .. } = *plan;
-        let (key, settings) = (plan.count_of(hash), self.store.pool(pool).settings);
+        let (key, settings) = (plan.slot_key(hash), self.store.pool(pool).settings);
         NewLog { key, period, count, owner, pool, settings }
     }
 
@@ -32,7 +32,7 @@ impl Engine {
     pub(super) fn lock_log(&self, key: u64, at: Option<u64>) -> (MutexGuard<'_, LogShard>, u64) {
         // Read first, so that it needs no fence and overlaps the lock. It holds unless the shard
         // was used at a later time.
-        let early = at.unwrap_or_else(|| self.clock.glance());
+        let early = at.unwrap_or_else(|| self.clock.now_unfenced());
         let mut shard = self.store.logs().lock(key);
         let now = if at.is_some() || shard.used_at <= early { early } else { self.clock.now() };
         shard.used_at = shard.used_at.max(now);
@@ -45,7 +45,7 @@ impl Engine {
         Count { plan, hash, account }: Count<'_>,
         work: impl FnOnce(&mut Log, u64) -> R,
     ) -> Result<R, Stop> {
-        let key = plan.count_of(hash);
+        let key = plan.slot_key(hash);
         let ((mut shard, now), mut result) = (self.lock_log(key, None), None);
         match shard.find(key) {
             Some(found) if found.has_account && account.is_none() => return Err(Stop::HasAccount),
@@ -79,7 +79,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn log_call(&self, count: Count<'_>, call: Call) -> Result<Logged, Stop> {
         let (Count { plan, hash, account }, logs) = (count, self.store.logs());
-        let (params, key, empty) = (&plan.params, plan.count_of(hash), Log::default());
+        let (params, key, empty) = (&plan.params, plan.slot_key(hash), Log::default());
         let (mut shard, now) = self.lock_log(key, call.at);
         let mut found = shard.find(key);
         if let Some(found) = &mut found {

@@ -19,7 +19,6 @@ mod check;
 mod decide;
 #[cfg(feature = "tiers")]
 mod directory;
-mod floor;
 mod key;
 #[cfg(all(test, not(dripgate_loom)))]
 mod lock_freedom;
@@ -38,6 +37,7 @@ mod shared;
 mod shortcuts;
 mod stats;
 pub(crate) mod wait_queue;
+mod watermark;
 mod word;
 
 use std::time::Duration;
@@ -55,8 +55,7 @@ pub(crate) use account::WaitStatus;
 pub(crate) use change::Usage;
 pub(crate) use decide::Call;
 #[cfg(feature = "tiers")]
-pub(crate) use directory::{Listing, OWN_POLICY_TIER, TierChange, TierSettings};
-pub(crate) use floor::Floor;
+pub(crate) use directory::{Listing, PER_KEY_TIER, TierChange, TierSettings};
 pub(crate) use key::{Choice, Key};
 use plan::LivePlan;
 pub(crate) use plan::Plan;
@@ -68,6 +67,7 @@ pub(crate) use saving::Merged;
 pub(crate) use shared::Sharing;
 pub use stats::Stats;
 pub(crate) use wait_queue::new_ticket;
+pub(crate) use watermark::Watermark;
 
 /// Everything about a limiter that stays as it was built.
 #[derive(Clone, Debug)]
@@ -112,7 +112,7 @@ impl Settings {
     }
 }
 
-/// The bit of `Engine::attention` that says that the limiter has blocks.
+/// The bit of `Engine::slow_path_flags` that says that the limiter has blocks.
 const HAS_BLOCKS: u64 = 1;
 /// The bit that says that keys may have accounts which their slots do not show, as in a shared file.
 const HAS_LOCAL_ACCOUNTS: u64 = 2;
@@ -126,7 +126,7 @@ pub(crate) struct Engine {
     changes: Mutex<Vec<Id>>,
     settings: Settings,
     registry: Registry,
-    floor: Floor,
+    watermark: Watermark,
     #[cfg(feature = "shared")]
     shared: Option<Box<shared::Shared>>,
     #[cfg(feature = "save")]
@@ -139,7 +139,7 @@ pub(crate) struct Engine {
     own: LivePlan,
     version: AtomicU64,
     /// Zero unless a check has more to do than decide.
-    attention: AtomicU64,
+    slow_path_flags: AtomicU64,
     clock: Clock,
     store: Store,
 }
@@ -162,7 +162,7 @@ impl Engine {
         let engine = Self {
             changes: Mutex::default(),
             registry: Registry::new(&plan),
-            floor: Floor::default(),
+            watermark: Watermark::default(),
             #[cfg(feature = "shared")]
             shared: None,
             #[cfg(feature = "save")]
@@ -173,13 +173,13 @@ impl Engine {
             directory: None,
             own: LivePlan::default(),
             version: AtomicU64::new(0),
-            attention: AtomicU64::new(0),
+            slow_path_flags: AtomicU64::new(0),
             clock,
             store: Store::new(Pool::new(settings.pool, 0), has_tiers),
             settings,
         };
         #[cfg(feature = "shared")]
-        let engine = engine.moved_to(shared)?;
+        let engine = engine.attached_to(shared)?;
         engine.store.first.label.set(engine.name(), None, "keys");
         engine.blocks.0.label.set(engine.name(), None, "blocks");
         engine.prepare(own)?;
@@ -265,9 +265,9 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn attention(&self) -> u64 {
+    fn slow_path_flags(&self) -> u64 {
         // Acquire: shows the table of blocks.
-        self.attention.load(Ordering::Acquire)
+        self.slow_path_flags.load(Ordering::Acquire)
     }
 
     /// The owner of a policy that comes with a call.

@@ -31,7 +31,7 @@ pub(crate) struct Plan {
 impl Plan {
     /// What the store knows the key's count by.
     #[inline(always)]
-    pub(crate) fn count_of(&self, hash: u64) -> u64 {
+    pub(crate) fn slot_key(&self, hash: u64) -> u64 {
         (hash ^ self.salt) & KEY_MASK
     }
 
@@ -108,8 +108,8 @@ impl PlanCell {
     }
 
     #[inline(always)]
-    pub(super) fn head(&self) -> Head {
-        Head(self.word(0))
+    pub(super) fn head(&self) -> PlanHeader {
+        PlanHeader(self.word(0))
     }
 
     /// `algorithm` decides as the plan's does. As a constant, it spares a check the others.
@@ -178,9 +178,9 @@ impl PlanCell {
 
 /// A plan's algorithm, flags, id and pool.
 #[derive(Clone, Copy)]
-pub(super) struct Head(u64);
+pub(super) struct PlanHeader(u64);
 
-impl Head {
+impl PlanHeader {
     #[inline(always)]
     pub(super) fn algorithm(self) -> Algorithm {
         Algorithm::from_code(self.0 & 0xFF)

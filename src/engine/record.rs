@@ -16,12 +16,12 @@ pub(crate) struct ChargeRecord {
     pub policy: Policy,
     pub(super) owner: Owner,
     pub(super) salt: u64,
-    pub(super) site: Site,
+    pub(super) location: ChargeLocation,
 }
 
 /// Where a charge went. A `time` is the one that it was filed under.
 #[derive(Clone, Copy)]
-pub(super) enum Site {
+pub(super) enum ChargeLocation {
     Nowhere,
     /// The count, without an account: a refund is exact only if it is prompt.
     Count {
@@ -36,25 +36,32 @@ pub(super) enum Site {
 }
 
 impl ChargeRecord {
-    pub(super) fn new(key: Key, plan: &Plan, cost: u64, site: Site) -> Self {
-        Self { key, cost, policy: plan.policy, owner: plan.owner, salt: plan.salt, site }
+    pub(super) fn new(key: Key, plan: &Plan, cost: u64, location: ChargeLocation) -> Self {
+        Self { key, cost, policy: plan.policy, owner: plan.owner, salt: plan.salt, location }
     }
 
     /// The record of no charge to the key.
     #[inline]
     pub(crate) fn nothing(key: Key) -> Self {
         let owner = Owner { tier: NO_TIER, is_separate: false, evicts: false };
-        Self { key, cost: 0, policy: Policy::unlimited(), owner, salt: 0, site: Site::Nowhere }
+        Self {
+            key,
+            cost: 0,
+            policy: Policy::unlimited(),
+            owner,
+            salt: 0,
+            location: ChargeLocation::Nowhere,
+        }
     }
 
     /// Moves the charge out, so that it cannot be refunded twice.
     #[inline]
     pub(crate) fn take(&mut self) -> Self {
-        std::mem::replace(self, Self { cost: 0, site: Site::Nowhere, ..*self })
+        std::mem::replace(self, Self { cost: 0, location: ChargeLocation::Nowhere, ..*self })
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        matches!(self.site, Site::Waiting(_))
+        matches!(self.location, ChargeLocation::Waiting(_))
     }
 }
 
@@ -67,7 +74,7 @@ pub(crate) struct Admitted {
 
 impl Admitted {
     pub(super) fn uncharged(key: Key, plan: &Plan, decision: Decision) -> Self {
-        Self { decision, record: ChargeRecord::new(key, plan, 0, Site::Nowhere) }
+        Self { decision, record: ChargeRecord::new(key, plan, 0, ChargeLocation::Nowhere) }
     }
 
     pub(super) fn or_refusal(self) -> Result<Self, Decision> {

@@ -2,7 +2,7 @@
 
 use super::account::Account;
 use super::decide::Effect;
-use super::record::Site;
+use super::record::ChargeLocation;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Stop};
 use super::{Call, ChargeRecord, Choice, Engine, Key, Plan};
@@ -22,21 +22,23 @@ impl Engine {
     /// Ends a charge's record, and gives back up to `tokens` of it. A waiter leaves its queue.
     #[inline]
     pub(crate) fn refund(&self, record: &ChargeRecord, tokens: u64) {
-        match (record.site, tokens.min(record.cost)) {
-            (Site::Nowhere, _) | (Site::Count { .. }, 0) => {}
-            (Site::Waiting(ticket), tokens) => {
+        match (record.location, tokens.min(record.cost)) {
+            (ChargeLocation::Nowhere, _) | (ChargeLocation::Count { .. }, 0) => {}
+            (ChargeLocation::Waiting(ticket), tokens) => {
                 if let Some(charge) = self.leave_queue(record, ticket) {
                     self.refund(&charge, tokens);
                 }
             }
-            (Site::Count { .. }, tokens) => {
+            (ChargeLocation::Count { .. }, tokens) => {
                 self.lower(
                     record.key.hash,
                     || self.plan_of_charge(record),
                     Lowering::Refund(record, tokens),
                 );
             }
-            (Site::Layer { .. } | Site::Reserved(_), tokens) => self.close_receipt(record, tokens),
+            (ChargeLocation::Layer { .. } | ChargeLocation::Reserved(_), tokens) => {
+                self.close_receipt(record, tokens)
+            }
         }
     }
 
@@ -85,16 +87,18 @@ impl Engine {
         count: Count<'_>,
         lowering: Lowering<'_>,
     ) -> Result<(), Stop> {
-        let time = |record: &ChargeRecord| match record.site {
-            Site::Count { time } | Site::Layer { time, .. } => time,
+        let time = |record: &ChargeRecord| match record.location {
+            ChargeLocation::Count { time } | ChargeLocation::Layer { time, .. } => time,
             _ => 0,
         };
         if count.plan.is_log() {
             return self.with_log(count, |log, now| match lowering {
                 Lowering::Credit(cost) => log.refund(u64::MAX, cost),
                 // Without an account, only the time says that the call has not expired.
-                Lowering::Refund(ChargeRecord { site: Site::Count { time }, .. }, _)
-                    if time.saturating_add(count.plan.params.scale) <= now => {}
+                Lowering::Refund(
+                    ChargeRecord { location: ChargeLocation::Count { time }, .. },
+                    _,
+                ) if time.saturating_add(count.plan.params.scale) <= now => {}
                 Lowering::Refund(record, cost) => log.refund(time(record), cost),
             });
         } else if !count.plan.params.algorithm.fits_a_word() {
@@ -105,7 +109,7 @@ impl Engine {
             use super::shared::Lowered;
             let is_credit = matches!(lowering, Lowering::Credit(_));
             let kind = if is_credit { Lowered::CREDIT } else { Lowered::REFUND };
-            shared.lowerings.begin(count.plan.count_of(count.hash), kind)
+            shared.lowerings.begin(count.plan.slot_key(count.hash), kind)
         });
         self.update_word(count, (0, None), &mut |found| {
             let (params, state, now) = (&found.plan.params, found.state, found.now);

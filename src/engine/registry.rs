@@ -18,10 +18,10 @@ use crate::sync::{Mutex, Segments, unpoisoned};
 /// Models and fuzzers soon run out of ids, and reuse them at once.
 const IS_SMALL: bool = cfg!(any(dripgate_loom, fuzzing));
 /// Policies that come with a call keep their ids for good, so they leave the rest to live plans.
-const LASTING_IDS_END: Id = if IS_SMALL { NO_ID + 5 } else { IDS.end - 512 };
+const PERMANENT_IDS_END: Id = if IS_SMALL { NO_ID + 5 } else { IDS.end - 512 };
 /// A freed id waits behind this many others. A stalled call can mistake a slot's id only if it
 /// sleeps through as many changes of policy, and then finds the very same 63 bits of state.
-const RESTING_IDS: usize = if IS_SMALL { 0 } else { 256 };
+const QUARANTINED_IDS: usize = if IS_SMALL { 0 } else { 256 };
 /// A plan without an id is made anew for each call, and its states must reach back this far.
 const YEAR: u64 = 366 * 86_400 * 1_000_000_000;
 
@@ -40,7 +40,8 @@ impl PlanSettings {
     /// A plan that counts from `start`, and has no id yet.
     pub(super) fn plan(self, start: u64, clock: &Clock) -> Plan {
         let Self { policy, owner, namespace, pool, block_when_limited } = self;
-        let (params, salt) = (Params::new(&policy, start, clock.anchor()), salt_of_shape(&policy));
+        let (params, salt) =
+            (Params::new(&policy, start, clock.unix_offset()), salt_of_shape(&policy));
         let (id, salt) = (NO_ID, salt ^ namespace);
         Plan {
             policy,
@@ -82,7 +83,7 @@ struct Ids {
 
 pub(super) struct Registry {
     records: Segments<PlanCell>,
-    /// From a layout's hash to its lasting id.
+    /// From a layout's hash to its permanent id.
     index: OnceBox<Table>,
     pub shortcuts: Shortcuts,
     /// The first shape that has had a plan, and a table of the others. Each is a salt, and whether
@@ -135,14 +136,14 @@ impl Registry {
     #[inline(always)]
     pub(super) fn find(&self, policy: &Policy, owner: Owner) -> Option<&PlanCell> {
         let layout = layout_of(policy, owner);
-        let id = self.index.get()?.lasting_number(index_key(layout))?;
+        let id = self.index.get()?.permanent_number(index_key(layout))?;
         let record = self.record(id as Id)?;
         let found = layout_of(&record.policy(), record.owner());
         (0..4).all(|word| found[word] == layout[word]).then_some(record)
     }
 
     /// A plan whose id is never given up, or that has none if they have run out.
-    pub(super) fn lasting(&self, settings: PlanSettings, clock: &Clock) -> Plan {
+    pub(super) fn permanent(&self, settings: PlanSettings, clock: &Clock) -> Plan {
         let PlanSettings { policy, owner, pool, block_when_limited, .. } = settings;
         let found = || {
             let plan = self.find(&policy, owner)?.load(0);
@@ -160,7 +161,7 @@ impl Registry {
                 return self.without_id(settings, clock);
             }
             let mut ids = unpoisoned(self.ids.lock());
-            let plan = found().unwrap_or_else(|| self.add_lasting(&mut ids, settings, clock));
+            let plan = found().unwrap_or_else(|| self.add_permanent(&mut ids, settings, clock));
             self.find(&policy, owner).inspect(|record| self.shortcuts.offer(record));
             plan
         })
@@ -170,7 +171,7 @@ impl Registry {
         self.register(settings.plan(clock.now().saturating_sub(YEAR), clock))
     }
 
-    fn add_lasting(&self, ids: &mut Ids, settings: PlanSettings, clock: &Clock) -> Plan {
+    fn add_permanent(&self, ids: &mut Ids, settings: PlanSettings, clock: &Clock) -> Plan {
         let key = index_key(layout_of(&settings.policy, settings.owner));
         #[cfg(feature = "shared")]
         if let Some(shared) = &self.shared {
@@ -180,10 +181,10 @@ impl Registry {
             }
             return plan;
         }
-        let has_room = |index: &&Table| ids.next < LASTING_IDS_END && index.get(key).is_none();
+        let has_room = |index: &&Table| ids.next < PERMANENT_IDS_END && index.get(key).is_none();
         let Some(index) = small_table(&self.index).filter(has_room) else {
-            // Relaxed: see `lasting`.
-            self.is_out_of_ids.store(ids.next >= LASTING_IDS_END, Relaxed);
+            // Relaxed: see `permanent`.
+            self.is_out_of_ids.store(ids.next >= PERMANENT_IDS_END, Relaxed);
             return self.without_id(settings, clock);
         };
         let plan = self.register(Plan { id: ids.next, ..settings.plan(clock.now(), clock) });
@@ -193,7 +194,7 @@ impl Registry {
     }
 
     /// Gives a live plan an id, which it must [give back](Self::free).
-    /// In a shared file it gets a lasting one, and its words are converted by their next calls.
+    /// In a shared file it gets a permanent one, and its words are converted by their next calls.
     pub(super) fn add_live(&self, _settings: PlanSettings, plan: Plan, _clock: &Clock) -> Plan {
         #[cfg(feature = "shared")]
         if let Some(shared) = &self.shared {
@@ -202,7 +203,7 @@ impl Registry {
         let mut ids = unpoisoned(self.ids.lock());
         let id = if !plan.params.algorithm.fits_a_word() {
             NO_ID
-        } else if ids.free.len() > RESTING_IDS || ids.next == IDS.end {
+        } else if ids.free.len() > QUARANTINED_IDS || ids.next == IDS.end {
             ids.free.pop_front().unwrap_or(NO_ID)
         } else {
             ids.next += 1;

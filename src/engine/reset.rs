@@ -5,7 +5,7 @@ use super::word::HAS_ACCOUNT;
 use super::{Engine, Plan};
 use crate::policy::{Algorithm, Policy};
 use crate::store::Owner;
-use crate::store::table::{Change, KEY_MASK, Plain};
+use crate::store::table::{Change, KEY_MASK, Reusable};
 
 impl Engine {
     /// Forgets all of a key's counts. Its receipts refund nothing afterwards, and its waiters go on.
@@ -39,7 +39,7 @@ impl Engine {
             return is_removed;
         }
         self.store.tables().all(|table| {
-            let removed = table.update(key, &Plain(|_| false), |entry| match entry {
+            let removed = table.update(key, &Reusable(|_| false), |entry| match entry {
                 Some(entry) if entry.word >= HAS_ACCOUNT => (Change::None, false),
                 _ => (Change::Remove, true),
             });
@@ -74,7 +74,7 @@ impl Engine {
         }
     }
 
-    /// A lasting plan for each count that the key has.
+    /// A permanent plan for each count that the key has.
     pub(super) fn plans_of_counts(&self, hash: u64) -> Vec<Plan> {
         let plan_of = |(salt, is_log): (u64, bool)| {
             let key = (hash ^ salt) & KEY_MASK;

@@ -3,8 +3,8 @@
 use super::account::Account;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Stop};
-use super::{Engine, Floor, Key, Plan};
-use crate::algorithm::standing::{DEBT_FRACTION, Merge, Standing, units_of};
+use super::{Engine, Key, Plan, Watermark};
+use crate::algorithm::standing::{DEBT_FRACTION, Merge, SavedUsage, units_of};
 use crate::algorithm::{WordGauge, with_gauge};
 use crate::policy::Policy;
 use crate::store::log::NewLog;
@@ -34,12 +34,12 @@ impl Engine {
 
     /// The calendar window that a new key counts in.
     pub(crate) fn first_window(&self, plan: &Plan, now: u64) -> u64 {
-        plan.params.window_of(self.floor.new_state(&plan.params, now), now)
+        plan.params.window_of(self.watermark.new_state(&plan.params, now), now)
     }
 
-    pub(crate) fn raise_floor(&self, plan: &Plan, window: u64) {
-        if Floor::is_believable(window, &plan.params, self.clock.now()) {
-            self.floor.raise_to(window, &plan.params);
+    pub(crate) fn raise_watermark(&self, plan: &Plan, window: u64) {
+        if Watermark::is_believable(window, &plan.params, self.clock.now()) {
+            self.watermark.raise_to(window, &plan.params);
         }
     }
 
@@ -55,9 +55,9 @@ impl Engine {
 
     /// What the count has used. Its waiters have used nothing yet. The caller keeps policies from
     /// changing.
-    pub(crate) fn standing(&self, hash: u64, plan: &Plan) -> Standing {
+    pub(crate) fn standing(&self, hash: u64, plan: &Plan) -> SavedUsage {
         let read = |count: Count<'_>| match plan.is_log() {
-            true => self.with_log(count, |log, at| Standing {
+            true => self.with_log(count, |log, at| SavedUsage {
                 at,
                 debt: 0,
                 counts: log.counts(plan.params.scale, at),
@@ -68,7 +68,7 @@ impl Engine {
         };
         let locked = |plan: &Plan, account: &mut Account, _: &mut Wakeups| {
             let standing = read(account.count(plan))?;
-            Ok(Standing { debt: standing.debt.saturating_sub(waiting_debt(account)), ..standing })
+            Ok(SavedUsage { debt: standing.debt.saturating_sub(waiting_debt(account)), ..standing })
         };
         self.on_count((hash, || Plan { version: self.version(), ..*plan }), read, locked)
             .unwrap_or_default()
@@ -76,7 +76,7 @@ impl Engine {
 
     /// Raises the count to `arriving`, and evicts no other. The caller keeps policies from changing,
     /// and reschedules the waiters after the last key.
-    pub(crate) fn restore_count(&self, hash: u64, plan: &Plan, arriving: &Standing) -> Merged {
+    pub(crate) fn restore_count(&self, hash: u64, plan: &Plan, arriving: &SavedUsage) -> Merged {
         let merge = |count: Count<'_>, waiting| match plan.is_log() {
             true => self.merge_into_log(count, plan.owner, arriving),
             false => self.merge_into_word(count, waiting, arriving),
@@ -103,7 +103,7 @@ impl Engine {
         &self,
         count: Count<'_>,
         waiting: u128,
-        arriving: &Standing,
+        arriving: &SavedUsage,
     ) -> Result<Merged, Stop> {
         let mut merged = Merged::Recovered;
         self.update_word(count, (1, None), &mut |found| {
@@ -113,7 +113,7 @@ impl Engine {
             let held = if converts { found.converted(count.plan) } else { *found };
             let (params, now) = (&held.plan.params, held.now);
             let state = params.state_of(arriving);
-            if with_gauge!(params, state, now, |gauge| gauge.rank()) == 0 {
+            if with_gauge!(params, state, now, |gauge| gauge.weight()) == 0 {
                 merged = Merged::Recovered;
                 return Change::None;
             }
@@ -135,11 +135,11 @@ impl Engine {
         &self,
         count: Count<'_>,
         owner: Owner,
-        arriving: &Standing,
+        arriving: &SavedUsage,
     ) -> Result<Merged, Stop> {
         let (logs, new): (_, NewLog) = (self.store.logs(), self.new_log(count.plan, count.hash));
         let (mut shard, now) = self.lock_log(new.key, None);
-        let (arriving, mut held) = (arriving.later(&count.plan.params, now), Standing::default());
+        let (arriving, mut held) = (arriving.later(&count.plan.params, now), SavedUsage::default());
         if arriving.is_new() {
             return Ok(Merged::Recovered);
         } else if let Some(found) = shard.find(new.key) {

@@ -16,7 +16,7 @@ pub(super) struct Shortcuts {
 
 struct Shortcut {
     rate: (u64, u64),
-    /// A copy, since a lasting record never changes.
+    /// A copy, since a permanent record never changes.
     record: PlanCell,
 }
 
@@ -39,7 +39,7 @@ impl Shortcuts {
         self.places.get()?[place].get().filter(|it| it.rate == rate).map(|it| &it.record)
     }
 
-    /// Keeps a lasting record, if it is a bucket's and belongs to the owner of calls.
+    /// Keeps a permanent record, if it is a bucket's and belongs to the owner of calls.
     pub(super) fn offer(&self, record: &PlanCell) {
         let plan = record.load(0);
         // loom does not see a `OnceBox`, so it would take the copy for a data race.

@@ -102,7 +102,7 @@ impl Engine {
         for (_, entry) in self.store.tables().flat_map(|table| table.entries()) {
             let Some(record) = self.registry.record(entry.id) else { continue };
             let params = record.params(record.head().algorithm());
-            if with_gauge!(&params, entry.word % HAS_ACCOUNT, now, |gauge| gauge.rank()) > 0 {
+            if with_gauge!(&params, entry.word % HAS_ACCOUNT, now, |gauge| gauge.weight()) > 0 {
                 count(record.owner().tier);
             }
         }

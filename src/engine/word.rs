@@ -6,7 +6,7 @@ use super::plan::NO_ID;
 use super::{Engine, Plan};
 use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::{Gauge, Params, WordGauge, with_gauge};
-use crate::store::table::{Caller, Change, Denied, Entry, Id, KEPT, Table};
+use crate::store::table::{Caller, Change, Denied, Entry, Id, PINNED, Table};
 
 /// The bit of a word, above its state, that says that the count has an account (P4).
 pub(super) const HAS_ACCOUNT: u64 = 1 << 63;
@@ -67,7 +67,7 @@ impl Reading {
     }
 
     pub(super) fn has_recovered(&self) -> bool {
-        with_gauge!(&self.plan.params, self.state, self.now, |gauge| gauge.rank()) == 0
+        with_gauge!(&self.plan.params, self.state, self.now, |gauge| gauge.weight()) == 0
     }
 
     pub(super) fn recovers_at(&self) -> u64 {
@@ -111,7 +111,7 @@ impl Updater<'_> {
     fn weight_of_cost(&self, cost: u64) -> u64 {
         let (params, now) = (&self.params, self.now.get());
         let state = with_gauge!(params, 0, now, |gauge| gauge.charged(cost));
-        with_gauge!(params, state, now, |gauge| gauge.rank())
+        with_gauge!(params, state, now, |gauge| gauge.weight())
     }
 
     fn params_of(&self, id: Id) -> Option<(Params, bool)> {
@@ -123,11 +123,11 @@ impl Updater<'_> {
     #[inline(never)]
     fn weight_under_another_plan(&self, entry: Entry) -> u64 {
         let known = self.params_of(entry.id).filter(|_| entry.word < HAS_ACCOUNT);
-        let Some((params, evicts)) = known else { return KEPT };
+        let Some((params, evicts)) = known else { return PINNED };
         match with_gauge!(&params, entry.word, self.now.get(), |gauge| gauge.used()) {
             0 => 0,
             used if evicts => self.weight_of_cost(used),
-            _ => KEPT,
+            _ => PINNED,
         }
     }
 }
@@ -138,7 +138,7 @@ impl Caller for Updater<'_> {
         if entry.id != self.id || entry.word >= HAS_ACCOUNT {
             return self.weight_under_another_plan(entry);
         }
-        with_gauge!(&self.params, entry.word, self.now.get(), |gauge| gauge.rank())
+        with_gauge!(&self.params, entry.word, self.now.get(), |gauge| gauge.weight())
     }
 
     #[inline(always)]
@@ -152,7 +152,7 @@ impl Caller for Updater<'_> {
             && (entry.id != self.id || self.params.algorithm.is_calendar())
             && let Some((params, _)) = self.params_of(entry.id)
         {
-            self.engine.floor.raise_above(entry.word, &params, self.now.get());
+            self.engine.watermark.raise_above(entry.word, &params, self.now.get());
         }
     }
 
@@ -199,7 +199,7 @@ impl Engine {
         decide: &mut dyn FnMut(&Reading) -> Change,
     ) -> Result<(), Stop> {
         let updater = self.updater(count.plan, cost)?;
-        updater.table.update(count.plan.count_of(count.hash), &updater, |entry| {
+        updater.table.update(count.plan.slot_key(count.hash), &updater, |entry| {
             let reading = match self.reading_of(entry, count, at) {
                 Ok(reading) => reading,
                 Err(stop) => return (Change::None, Err(stop)),
@@ -242,7 +242,7 @@ impl Engine {
             },
             None => Reading {
                 plan: *plan,
-                state: self.floor.new_state(&plan.params, now),
+                state: self.watermark.new_state(&plan.params, now),
                 now,
                 is_stored,
             },
@@ -276,7 +276,7 @@ impl Engine {
     ) -> bool {
         self.updater(plan, cost).is_ok_and(|updater| {
             updater.now.set(now);
-            updater.table.has_room(plan.count_of(hash), &updater)
+            updater.table.has_room(plan.slot_key(hash), &updater)
         })
     }
 }

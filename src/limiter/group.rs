@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::listing::{LimitCost, Listing, SHORT_GROUP};
+use super::group_rules::{LimitCost, Listing, SHORT_GROUP};
 use super::{Charge, Receipt};
 use crate::algorithm::{Figures, Outcome, Request};
 use crate::decision::Decision;
@@ -297,7 +297,7 @@ fn share_out(limits: &mut [Limit<'_>], cost: u64) {
         let is_alike =
             |other: &&Limit<'_>| Arc::ptr_eq(other.engine, engine) && other.key.hash == key.hash;
         let may_repeat = limits.len() > SHORT_GROUP || limits.iter().filter(is_alike).count() > 1;
-        limits[place].count = if may_repeat { engine.count_of(key) } else { key.hash };
+        limits[place].count = if may_repeat { engine.slot_key(key) } else { key.hash };
     }
     let identity = |limit: &Limit<'_>| (Arc::as_ptr(limit.engine), limit.count);
     LimitCost::share_out(

@@ -69,9 +69,10 @@ impl Meter {
         }
         let clock = clock.into();
         // On the system's clock, meters of one policy count from the same instant and so agree.
-        let start =
-            Some(clock.anchor()).filter(|anchor| *anchor != 0).unwrap_or_else(|| clock.now());
-        Ok(Self { params: Params::new(&policy, start, clock.anchor()), clock, policy })
+        let start = Some(clock.unix_offset())
+            .filter(|unix_offset| *unix_offset != 0)
+            .unwrap_or_else(|| clock.now());
+        Ok(Self { params: Params::new(&policy, start, clock.unix_offset()), clock, policy })
     }
 
     /// The policy.
@@ -109,11 +110,11 @@ impl Meter {
             .unwrap_or_else(|| self.decide(state, request, None).decision(&self.params, request))
     }
 
-    /// `None` if it lost a race, or the refusal is too close to rest on a glance at the clock.
+    /// `None` if it lost a race, or the refusal is too close to rest on an unfenced reading of the clock.
     #[inline(always)]
     fn check_once(&self, algorithm: Algorithm, state: &MeterState, cost: u64) -> Option<Decision> {
         let (params, request) = (&Params { algorithm, ..self.params }, Request::check(cost));
-        let attempt = attempt(params, state, request, || self.clock.glance())?;
+        let attempt = attempt(params, state, request, || self.clock.now_unfenced())?;
         let is_close = attempt.outcome == Outcome::Limited
             && with_gauge!(params, attempt.word, attempt.now + SLACK, |gauge| gauge.fits(cost));
         (!is_close).then(|| attempt.decision(params, request))

@@ -3,11 +3,11 @@
 mod builder;
 mod direct;
 mod group;
+pub(crate) mod group_rules;
 pub(crate) mod hasher;
 pub(crate) mod in_flight;
 mod keyed;
 mod lease;
-pub(crate) mod listing;
 mod meter;
 mod operations;
 #[cfg(feature = "save")]

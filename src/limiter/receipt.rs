@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::listing::Correction;
+use super::group_rules::Correction;
 use crate::algorithm::{Figures, Request};
 use crate::decision::Decision;
 use crate::engine::{Admitted, ChargeRecord, Engine, Key};

@@ -5,7 +5,7 @@ use hashbrown::{HashMap, HashSet};
 use super::Restored;
 use super::record::{Contents, Instant};
 use super::section::{Origin, Role, Section};
-use crate::algorithm::standing::{Merge, Standing};
+use crate::algorithm::standing::{Merge, SavedUsage};
 use crate::engine::{Engine, Key, Merged, Plan};
 use crate::error::Error;
 
@@ -57,7 +57,7 @@ impl<'a> Plans<'a> {
         let (engine, mut contents) = (self.engine, Contents::begin(self.engine));
         let now = contents.saved.now;
         let mut sections = HashMap::<_, Section, ahash::RandomState>::default();
-        let mut add = |plan: &Plan, key: Option<(u64, Standing)>| {
+        let mut add = |plan: &Plan, key: Option<(u64, SavedUsage)>| {
             let own = engine.plan_of_its_owner(plan).filter(|own| own.salt == plan.salt);
             // A log does not know its count.
             let policy =
@@ -143,11 +143,11 @@ impl<'a> Plans<'a> {
         for to in &sections {
             let (section, [plan, _]) = (to.section, to.own.unwrap_or_else(|| to.keeping()));
             if let Some(window) = section.first_window() {
-                engine.raise_floor(&plan, window);
+                engine.raise_watermark(&plan, window);
             }
             section.each_key(
                 times,
-                (engine.clock().anchor(), engine.capacity_of(&plan)),
+                (engine.clock().unix_offset(), engine.capacity_of(&plan)),
                 |hash, standing| {
                     let (is_listed, now) = (usize::from(self.listed.contains(&hash)), times[1].now);
                     let (standing, is_repeated) = sums.add(to, (hash, plan.salt), standing);
@@ -168,7 +168,7 @@ impl<'a> Plans<'a> {
                         engine.restore_count(
                             hash,
                             &new,
-                            &Standing::of_call(&new.params, cost, now),
+                            &SavedUsage::of_call(&new.params, cost, now),
                         );
                     }
                     if section.keys_to_count() > 0 && !is_repeated {
@@ -221,7 +221,7 @@ impl Destination<'_> {
 struct Sums {
     /// How many sections have keys for each salt.
     sections: HashMap<u64, usize, ahash::RandomState>,
-    seen: HashMap<(u64, u64), Standing, ahash::RandomState>,
+    seen: HashMap<(u64, u64), SavedUsage, ahash::RandomState>,
 }
 
 impl Sums {
@@ -238,8 +238,8 @@ impl Sums {
         &mut self,
         to: &Destination<'_>,
         count: (u64, u64),
-        standing: &Standing,
-    ) -> (Standing, bool) {
+        standing: &SavedUsage,
+    ) -> (SavedUsage, bool) {
         if to.section.keys_to_count() == 0 || self.sections.get(&count.1) < Some(&2) {
             return (standing.clone(), false);
         }

@@ -6,9 +6,9 @@ use super::fields::{Fields, PutField, damaged};
 use super::invalid;
 use super::record::{Instant, Kind};
 use crate::algorithm::Params;
-use crate::algorithm::standing::{Standing, debt_of, units_of};
+use crate::algorithm::standing::{SavedUsage, debt_of, units_of};
 use crate::clock::END_OF_TIME;
-use crate::engine::{Engine, Floor, Plan};
+use crate::engine::{Engine, Plan, Watermark};
 use crate::error::{Error, ErrorKind};
 use crate::policy::range::window_tick;
 use crate::policy::{Algorithm, Policy};
@@ -80,7 +80,7 @@ impl Section {
     }
 
     /// Adds a key whose `standing` was read under `params`, no earlier than the save's time, `now`.
-    pub(super) fn add(&mut self, hash: u64, standing: &Standing, (params, now): (&Params, u64)) {
+    pub(super) fn add(&mut self, hash: u64, standing: &SavedUsage, (params, now): (&Params, u64)) {
         self.keys += 1;
         self.bytes.put_hash(hash);
         if params.algorithm.is_bucket() {
@@ -168,13 +168,13 @@ impl Section {
         self.policy.algorithm().is_calendar().then_some(self.scale)
     }
 
-    /// Gives `found` each key's hash, and its standing at `now` on a clock with this `anchor`. If
+    /// Gives `found` each key's hash, and its standing at `now` on a clock with this `unix_offset`. If
     /// there are more keys than `room`, the heaviest come first.
     pub(super) fn each_key(
         &self,
         [saved, now]: [Instant; 2],
-        (anchor, room): (u64, usize),
-        mut found: impl FnMut(u64, &Standing),
+        (unix_offset, room): (u64, usize),
+        mut found: impl FnMut(u64, &SavedUsage),
     ) {
         let (policy, down, tick) = (&self.policy, now.since(saved), i128::from(tick(&self.policy)));
         let per_period = u128::from(policy.count()) * u128::from(self.scale);
@@ -185,14 +185,14 @@ impl Section {
         let shift = (i128::from(now.now) - i128::from(down) - i128::from(saved.now)) / tick;
         let (shift, latest) = match policy.algorithm() {
             Algorithm::CalendarWindow => {
-                let params = Params::new(policy, now.now, anchor);
-                let is_believed = Floor::is_believable(self.scale, &params, now.now);
+                let params = Params::new(policy, now.now, unix_offset);
+                let is_believed = Watermark::is_believable(self.scale, &params, now.now);
                 (0, if is_believed { END_OF_TIME } else { params.window_of(0, now.now) })
             }
             Algorithm::SlidingLog => (shift, now.now),
             _ => (shift, END_OF_TIME),
         };
-        let mut standing = Standing { at: now.now, ..Standing::default() };
+        let mut standing = SavedUsage { at: now.now, ..SavedUsage::default() };
         let mut restate = |hash, units: u64, counts: &[(i128, u64)]| {
             let time =
                 |ticks: i128| (ticks + shift).saturating_mul(tick).clamp(0, latest.into()) as u64;

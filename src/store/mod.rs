@@ -65,12 +65,12 @@ pub(crate) struct Pool {
     pub settings: PoolSettings,
     pub label: TableLabel,
     /// Orders the pools of one limiter, and is its index in a shared file.
-    rank: u64,
+    precedence: u64,
 }
 
 impl Pool {
-    pub(crate) fn new(settings: PoolSettings, rank: u64) -> Self {
-        Self { table: OnceBox::new(), settings, label: TableLabel::default(), rank }
+    pub(crate) fn new(settings: PoolSettings, precedence: u64) -> Self {
+        Self { table: OnceBox::new(), settings, label: TableLabel::default(), precedence }
     }
 
     #[inline(always)]
@@ -80,7 +80,7 @@ impl Pool {
 
     #[inline]
     pub(crate) fn table_or_allocate(&self) -> Result<&Table, Error> {
-        let allocate = || Table::in_memory(self.settings.size, Memory::Heap, self.rank);
+        let allocate = || Table::in_memory(self.settings.size, Memory::Heap, self.precedence);
         self.table.get_or_try_init(|| allocate().map(|it| Box::new(it.labelled(&self.label))))
     }
 }

@@ -51,7 +51,7 @@ impl Store {
     }
 
     fn attach(&self, file: &Arc<SharedFile>, index: usize) -> Result<(), Error> {
-        if index != BLOCKS && self.pool(index as u32).rank != index as u64 {
+        if index != BLOCKS && self.pool(index as u32).precedence != index as u64 {
             self.put_pool(index as u32, Pool::in_file(file, index)?);
         }
         Ok(())

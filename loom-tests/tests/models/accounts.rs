@@ -1,7 +1,7 @@
 //! Waiters and receipts, whose flag must send every racing call to their account (P4).
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Done, Limited, Standing, Used};
+use crate::world::Answer::{Admitted, Done, Limited, SavedUsage, Used};
 use crate::world::Call::*;
 use crate::world::{KEY, OTHER};
 
@@ -25,8 +25,8 @@ fn a_reset_races_a_waiter_and_a_check() {
         .after(&[Collect, Peek(KEY)])
         .with_stale_values(None)
         .holds(|answers, _| match answers {
-            [Done, Admitted, Limited(180), Standing(0, 180)] => {}
-            [Done, Limited(_), Admitted, Standing(0, 180)] => {}
+            [Done, Admitted, Limited(180), SavedUsage(0, 180)] => {}
+            [Done, Limited(_), Admitted, SavedUsage(0, 180)] => {}
             _ => panic!("{answers:?}"),
         });
 }

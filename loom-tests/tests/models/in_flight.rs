@@ -60,7 +60,7 @@ impl Waiter {
 }
 
 #[test]
-fn two_first_calls_share_one_seat() {
+fn two_first_calls_share_one_permit() {
     explore(1, |limit| {
         let (one, other) = race(&limit, |limit| limit.try_enter(&KEY), || limit.try_enter(&KEY));
         assert_ne!(one.is_ok(), other.is_ok());
@@ -97,7 +97,7 @@ fn a_permit_is_dropped_as_a_waiter_joins() {
 }
 
 #[test]
-fn a_newcomer_races_a_waiter_for_a_freed_seat() {
+fn a_newcomer_races_a_waiter_for_a_freed_permit() {
     explore(1, |limit| {
         let (permit, mut waiter) = (limit.try_enter(&KEY).unwrap(), Waiter::start(&limit));
         let ((), newcomer) = race(&limit, |_| drop(permit), || limit.try_enter(&KEY));
@@ -106,7 +106,7 @@ fn a_newcomer_races_a_waiter_for_a_freed_seat() {
 }
 
 #[test]
-fn a_waiter_gives_up_as_it_is_handed_a_seat() {
+fn a_waiter_gives_up_as_it_is_handed_a_permit() {
     explore(1, |limit| {
         let permit = limit.try_enter(&KEY).unwrap();
         let (first, mut second) = (Waiter::start(&limit), Waiter::start(&limit));

@@ -3,7 +3,7 @@
 use dripgate_loom::WhenFull::Refuse;
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Standing};
+use crate::world::Answer::{Admitted, SavedUsage};
 use crate::world::Call::*;
 use crate::world::{KEY, OTHER};
 
@@ -55,7 +55,7 @@ fn a_refund_races_reuse_by_the_same_key() {
             .thread(&[Refund])
             .thread(&[Reset(KEY), Check(KEY, 2)])
             .after(&[Peek(KEY)])
-            .holds(move |answers, _| assert_eq!(answers[2..], [Admitted, Standing(1, recovery)]));
+            .holds(move |answers, _| assert_eq!(answers[2..], [Admitted, SavedUsage(1, recovery)]));
     }
 }
 
@@ -67,7 +67,7 @@ fn two_refunds_leave_a_later_charge_whole() {
         .thread(&[Refund])
         .after(&[Peek(KEY)])
         .holds(|answers, _| {
-            assert!(matches!(answers, [.., Admitted, _, Standing(7..=8, _)]), "{answers:?}");
+            assert!(matches!(answers, [.., Admitted, _, SavedUsage(7..=8, _)]), "{answers:?}");
         });
 }
 

@@ -3,7 +3,7 @@
 use dripgate_loom::WhenFull::{EvictLeastUsed, Refuse};
 
 use crate::race::Race;
-use crate::world::Answer::{Admitted, Done, Keys, Limited, Standing, Used};
+use crate::world::Answer::{Admitted, Done, Keys, Limited, SavedUsage, Used};
 use crate::world::Call::*;
 use crate::world::{KEY, OTHER};
 
@@ -60,7 +60,7 @@ fn first_calls_of_two_keys_want_one_slot() {
 }
 
 #[test]
-fn a_twin_comes_and_goes_during_an_insert() {
+fn a_duplicate_comes_and_goes_during_an_insert() {
     Race::under("1/min")
         .with_one_slot(Refuse)
         .thread(&[Check(KEY, 1)])
@@ -71,7 +71,7 @@ fn a_twin_comes_and_goes_during_an_insert() {
 }
 
 #[test]
-fn a_first_call_may_evict_but_not_its_twin() {
+fn a_first_call_may_evict_but_not_its_duplicate() {
     Race::under("1/min")
         .with_one_slot(EvictLeastUsed)
         .thread(&[Check(KEY, 1)])
@@ -136,7 +136,7 @@ fn an_eviction_races_a_charge() {
         .thread(&[Check(OTHER, 4)])
         .after(&[Peek(KEY), Peek(OTHER)])
         .holds(|answers, world| {
-            let [Admitted, Admitted, Standing(key, _), Standing(other, _)] = *answers else {
+            let [Admitted, Admitted, SavedUsage(key, _), SavedUsage(other, _)] = *answers else {
                 panic!("{answers:?}");
             };
             assert!([7, 8, 10].contains(&key) && [6, 10].contains(&other), "{answers:?}");

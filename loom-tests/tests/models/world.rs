@@ -77,7 +77,7 @@ pub enum Call {
     /// Looks at a key's standing.
     Peek(u64),
     Usage(u64),
-    /// Counts the slots in debt, in which a twin would show.
+    /// Counts the slots in debt, in which a duplicate would show.
     CountKeys,
     Reset(u64),
     /// A key and a length in seconds.
@@ -103,7 +103,7 @@ pub enum Answer {
     Blocked(u64),
     TableFull,
     /// What remains, and the whole seconds until the key has recovered.
-    Standing(u64, u64),
+    SavedUsage(u64, u64),
     Used(u64),
     Keys(usize),
     InForce(Policy),
@@ -215,7 +215,7 @@ impl World {
             }
             Call::Peek(key) => {
                 let standing = on_key!(self.peek_n(key, 0));
-                return Answer::Standing(standing.remaining(), seconds(standing.reset_after()));
+                return Answer::SavedUsage(standing.remaining(), seconds(standing.reset_after()));
             }
             Call::Usage(key) => return Answer::Used(on_key!(self.peek_n(key, 0)).used()),
             Call::ReadPolicy => return Answer::InForce(self.keyed().policy()),

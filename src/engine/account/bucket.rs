@@ -1,13 +1,13 @@
 //! Keeping a bucket's ledger and its word in step.
 
 use super::Account;
-use super::queue::{Ended, Queue, timely};
+use super::queue::{Ended, Queue, within_deadline};
 use crate::algorithm::bucket::{self, BucketGauge};
 use crate::algorithm::ledger::Ledger;
 use crate::algorithm::{Figures, Gauge, Outcome, Request};
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
-use crate::engine::record::Site;
+use crate::engine::record::ChargeLocation;
 use crate::engine::wait_queue::Wakeups;
 use crate::engine::word::{Count, Reading, Stop};
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Plan};
@@ -121,12 +121,16 @@ impl Engine {
             };
             let bucket = word.bucket();
             if plan.salt != account.plan.salt {
-                queue.end(head.ticket, Ended::Moved, wakeups);
+                queue.end(head.ticket, Ended::Requeued, wakeups);
             } else if let Some((serial, due)) = ledger.advance(Some(head), &bucket) {
                 let Reading { plan: Plan { params, .. }, state, now, .. } = *word;
                 let decision = Decision::deferred(Outcome::Allowed, params, state, now, head.cost);
-                let record =
-                    ChargeRecord::new(key, &plan, head.cost, Site::Layer { serial, time: now });
+                let record = ChargeRecord::new(
+                    key,
+                    &plan,
+                    head.cost,
+                    ChargeLocation::Layer { serial, time: now },
+                );
                 queue.end(head.ticket, Ended::Admitted(Admitted { decision, record }), wakeups);
                 let turn = u64::try_from(due).ok().and_then(|due| bucket.time_at(due));
                 time = turn.unwrap_or(0).clamp(time, now);
@@ -145,7 +149,7 @@ impl Engine {
 
     /// The refusal of a call that fits only because its burst is larger than the first waiter's. Any
     /// other is refused by the word, which holds the waiters' cost, or gets a turn behind them.
-    pub(super) fn spare_bucket_waiters(
+    pub(super) fn yield_to_bucket_waiters(
         &self,
         account: &mut Account,
         plan: &Plan,
@@ -160,8 +164,8 @@ impl Engine {
         }
         let goes_first = match call.request {
             Request::Take { .. } => true,
-            Request::Reserve { cost, patience } => {
-                decision.delay().is_zero() && !before.bucket().gives_turns(cost, patience)
+            Request::Reserve { cost, max_delay } => {
+                decision.delay().is_zero() && !before.bucket().gives_turns(cost, max_delay)
             }
             Request::Charge(_) => false,
         };
@@ -182,7 +186,7 @@ impl Engine {
         wakeups: &mut Wakeups,
         edit: &mut impl FnMut(&mut Account, Option<&BucketGauge>, &mut Wakeups),
     ) -> bool {
-        let Some(found) = self.on_own_count(account, |count| self.read_word(count)) else {
+        let Some(found) = self.on_account_count(account, |count| self.read_word(count)) else {
             return true;
         };
         let (stored_plan, mut word) = (found.plan, self.observe(account, found, wakeups));
@@ -192,7 +196,7 @@ impl Engine {
         if revised.is_some() || found.is_stored && !word.plan.reads_as(&stored_plan) {
             word.state = revised.unwrap_or(word.state);
             let mut is_unchanged = false;
-            let stored = self.on_own_count(account, |count| {
+            let stored = self.on_account_count(account, |count| {
                 let count = Count { account: Some(&stored_plan), ..count };
                 self.update_word(count, (1, None), &mut |latest| {
                     // A call can have got in first only while the word had no flag.
@@ -230,7 +234,7 @@ impl Engine {
         clippy::result_large_err,
         reason = "the error is how a wait ends, and is boxed at once"
     )]
-    pub(super) fn foresee_bucket_turns(
+    pub(super) fn forecast_bucket_turns(
         &self,
         account: &mut Account,
         now: u64,
@@ -238,15 +242,15 @@ impl Engine {
     ) {
         let (Some(ledger), Some(queue)) = (&account.ledger, &mut account.queue) else { return };
         let mut ahead = 0;
-        queue.foresee_turns(wakeups, |waiter| {
+        queue.forecast_turns(wakeups, |waiter| {
             let plan = self.plan(waiter.key);
-            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Moved)?;
+            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Requeued)?;
             let bucket = BucketGauge::new(&account.plan.limited_as(&plan).params, 0, now);
             let turn = ledger.waiters_turn(ahead, waiter.cost, &bucket);
             // Under a faster policy of its own it may yet be in time.
             let deadline =
                 if plan.is_faster_than(&account.plan) { u64::MAX } else { waiter.deadline };
-            timely(turn.map(|turn| turn.max(account.blocked_until)), deadline, now)
+            within_deadline(turn.map(|turn| turn.max(account.blocked_until)), deadline, now)
                 .inspect(|_| ahead += i128::from(waiter.cost))
                 .map_err(Ended::Refused)
         });

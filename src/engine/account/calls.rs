@@ -3,10 +3,10 @@
 use super::Account;
 use super::queue::Queue;
 use crate::algorithm::ledger::Withdrawn;
-use crate::algorithm::{Figures, Outcome, Patience, Request};
+use crate::algorithm::{Figures, MaxDelay, Outcome, Request};
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
-use crate::engine::record::Site;
+use crate::engine::record::ChargeLocation;
 use crate::engine::refund::Lowering;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::Stop;
@@ -77,29 +77,31 @@ impl Engine {
             self.serve_after(account, wakeups, |account, bucket, _| {
                 let (Some(ledger), Some(bucket)) = (&account.ledger, bucket) else { return };
                 // The word counts a gap as taken, so by itself it might call the queue full.
-                if let Request::Reserve { cost, patience } = &mut call.request
+                if let Request::Reserve { cost, max_delay } = &mut call.request
                     && call.effect == Effect::Receipt
                     && !account.has_waiters()
                     && ledger.gap_for(0, *cost, bucket).is_some()
-                    && bucket.gives_turns(*cost, *patience)
+                    && bucket.gives_turns(*cost, *max_delay)
                 {
-                    *patience = Patience::Until(u64::MAX);
+                    *max_delay = MaxDelay::Until(u64::MAX);
                 }
             });
         }
         #[cfg(feature = "shared")]
-        if let Request::Reserve { cost: cost @ 1.., patience } = call.request
+        if let Request::Reserve { cost: cost @ 1.., max_delay } = call.request
             && call.effect == Effect::Receipt
             && plan.is_bucket()
             && self.is_shared()
         {
-            return self.reserve_shared(account, (key, plan), (cost, patience));
+            return self.reserve_shared(account, (key, plan), (cost, max_delay));
         }
         let refusal = match account.has_waiters() {
             // The word holds the head's turn, and the next takes its own as soon as that has gone.
             true if plan.is_bucket() && self.is_shared() => None,
-            true if plan.is_bucket() => self.spare_bucket_waiters(account, plan, call, wakeups)?,
-            true => self.spare_window_waiters(account, (key, plan), &mut call, wakeups),
+            true if plan.is_bucket() => {
+                self.yield_to_bucket_waiters(account, plan, call, wakeups)?
+            }
+            true => self.yield_to_window_waiters(account, (key, plan), &mut call, wakeups),
             false => None,
         };
         if let Some(refusal) = refusal {
@@ -107,12 +109,12 @@ impl Engine {
         }
         let decided @ Decided { mut decision, cost, time, before, after, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
-        let mut site = Site::Nowhere;
+        let mut location = ChargeLocation::Nowhere;
         if call.charges() && cost > 0 && after.is_some() {
             let units = if plan.is_bucket() { before.bucket().units(cost) } else { cost.into() };
             let (waiting, head) =
                 (account.waiting_cost(), account.queue.as_deref().and_then(Queue::head));
-            site = match (call.effect, &mut account.ledger) {
+            location = match (call.effect, &mut account.ledger) {
                 (Effect::Receipt, Some(ledger))
                     if !decision.delay().is_zero() || plan.is_bucket() && waiting > 0 =>
                 {
@@ -126,17 +128,23 @@ impl Engine {
                         let delay = turn.saturating_sub(bucket.now());
                         decision = Decision::new(Outcome::Allowed, Figures { delay, ..standing });
                     }
-                    Site::Reserved(ticket)
+                    ChargeLocation::Reserved(ticket)
                 }
-                (Effect::Receipt, _) => Site::Layer { serial: account.layers().push(units), time },
+                (Effect::Receipt, _) => {
+                    ChargeLocation::Layer { serial: account.layers().push(units), time }
+                }
                 _ => {
                     // A bucket's debt can have stopped growing.
                     let added = |after| i128::from(after) - i128::from(before.bucket().full_at);
                     account.layers().add(after.filter(|_| plan.is_bucket()).map_or(units, added));
-                    Site::Count { time }
+                    ChargeLocation::Count { time }
                 }
             };
-            let receipt = if let Site::Layer { serial, .. } = site { Some(serial) } else { None };
+            let receipt = if let ChargeLocation::Layer { serial, .. } = location {
+                Some(serial)
+            } else {
+                None
+            };
             account.note_charge(receipt, &decided);
         }
         let is_plain_charge = matches!(call.request, Request::Charge(_));
@@ -144,14 +152,14 @@ impl Engine {
             // They wait for a charge, and the first of them may have a faster rate.
             self.serve_anew(account, wakeups);
         }
-        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) })
+        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })
     }
 
     /// Closes a receipt that has an entry in its count's account, and gives back `tokens` of it.
     pub(in crate::engine) fn close_receipt(&self, record: &ChargeRecord, tokens: u64) {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
-            match record.site {
-                Site::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
+            match record.location {
+                ChargeLocation::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
                     account.layers().close(serial);
                     account.opener.kept(serial);
                 }
@@ -182,15 +190,17 @@ impl Engine {
                 Lowering::Credit(tokens) => return ledger.credit(tokens, bucket),
                 Lowering::Refund(record, tokens) => (record, tokens),
             };
-            let withdrawn = match record.site {
-                Site::Layer { serial, .. } => Withdrawn::Gone(serial),
-                Site::Reserved(ticket) => ledger.withdraw(ticket, record.cost - tokens, bucket),
-                Site::Count { time } => {
+            let withdrawn = match record.location {
+                ChargeLocation::Layer { serial, .. } => Withdrawn::Gone(serial),
+                ChargeLocation::Reserved(ticket) => {
+                    ledger.withdraw(ticket, record.cost - tokens, bucket)
+                }
+                ChargeLocation::Count { time } => {
                     // Its layer is not known. Taken from the bottom, it leaves no receipt too much.
                     let owed = bucket.surely_owed((record.cost, time), &record.policy, tokens);
                     return ledger.layers.remove(owed.into());
                 }
-                Site::Nowhere | Site::Waiting(_) => Withdrawn::Forgotten,
+                ChargeLocation::Nowhere | ChargeLocation::Waiting(_) => Withdrawn::Forgotten,
             };
             if let Withdrawn::Gone(serial) = withdrawn {
                 ledger.refund(serial, tokens, bucket);
@@ -201,14 +211,14 @@ impl Engine {
     pub(super) fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
         let total = |account: &Account| {
             let peek = Call::with(Effect::Peek, Request::check(0));
-            self.on_own_count(account, |count| self.decide_stored(count, peek))
+            self.on_account_count(account, |count| self.decide_stored(count, peek))
                 .map_or(0, |it| it.found.total())
         };
         let before = total(account);
         account.layers().follow(before);
         let mut reopens_at = None;
         if let Lowering::Refund(record, tokens) = &mut lowering
-            && let Site::Layer { serial, .. } = &record.site
+            && let ChargeLocation::Layer { serial, .. } = &record.location
         {
             match *tokens == record.cost {
                 true => reopens_at = account.opener.refunded(*serial),
@@ -216,9 +226,9 @@ impl Engine {
             }
             *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
         }
-        self.on_own_count(account, |count| self.lower_stored(count, lowering));
+        self.on_account_count(account, |count| self.lower_stored(count, lowering));
         if let Some(time) = reopens_at {
-            self.on_own_count(account, |count| {
+            self.on_account_count(account, |count| {
                 self.update_word(count, (0, None), &mut |found| match found.has_recovered() {
                     true => Change::None,
                     false => {

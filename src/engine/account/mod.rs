@@ -134,7 +134,7 @@ impl Account {
 impl Engine {
     /// Runs `work` on the account's count, under the plan that the account keeps. That plan's id is
     /// not freed while the account has it, so only records can be outdated.
-    fn on_own_count<R>(
+    fn on_account_count<R>(
         &self,
         account: &Account,
         mut work: impl FnMut(Count<'_>) -> Result<R, Stop>,
@@ -148,13 +148,13 @@ impl Engine {
     }
 
     /// Brings the flag and the head's alarm up to date. False if the account is to be closed.
-    fn settle_account(&self, account: &mut Account, wakeups: &mut Wakeups) -> bool {
+    fn sync_account(&self, account: &mut Account, wakeups: &mut Wakeups) -> bool {
         if let Some(queue) = &mut account.queue {
             // Whatever let the last head go, the next must know its turn.
             queue.alert_head(wakeups);
         }
         if account.plan.lacks_id() && account.is_flagged && !account.has_callers() {
-            let word = self.on_own_count(account, |count| self.read_word(count));
+            let word = self.on_account_count(account, |count| self.read_word(count));
             let recovers =
                 word.filter(|word| word.plan.id == NO_ID).map_or(0, |word| word.recovers_at());
             account.kept_until = account.kept_until.max(recovers);
@@ -164,7 +164,7 @@ impl Engine {
         // Any word that was stored under the lock has the flag, so one that closes always clears it.
         let has_flag = !account.plan.params.algorithm.stores_nothing() && !self.is_shared();
         if has_flag && !(is_needed && account.is_flagged) {
-            let flagged = self.on_own_count(account, |count| match count.plan.is_log() {
+            let flagged = self.on_account_count(account, |count| match count.plan.is_log() {
                 true => self.flag_log(count, is_needed),
                 false => self.flag_word(count, is_needed),
             });
@@ -215,7 +215,7 @@ impl Engine {
     /// The same after the count has fallen, or changed in a way that no forecast knows of.
     pub(super) fn serve_anew(&self, account: &mut Account, wakeups: &mut Wakeups) {
         if let Some(queue) = &mut account.queue {
-            queue.forecast_is_doubtful = true;
+            queue.forecast_is_stale = true;
         }
         self.serve(account, wakeups);
     }
@@ -223,10 +223,10 @@ impl Engine {
     /// Finds every waiter's turn anew, and ends the waits that are now late or belong elsewhere.
     fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
         self.serve_after(account, wakeups, |account, bucket, wakeups| match bucket {
-            Some(bucket) => self.foresee_bucket_turns(account, bucket.now(), wakeups),
+            Some(bucket) => self.forecast_bucket_turns(account, bucket.now(), wakeups),
             // In a shared file, only the head of a bucket's queue has a turn.
             None if account.plan.is_bucket() => {}
-            None => self.foresee_window_turns(account, wakeups),
+            None => self.forecast_window_turns(account, wakeups),
         });
     }
 
@@ -281,13 +281,13 @@ impl Engine {
             return;
         }
         let mut converted = None;
-        self.on_own_count(account, |count| {
+        self.on_account_count(account, |count| {
             self.update_word(count, (0, None), &mut |found| {
                 let new = self.successor(&found.plan).filter(|new| new.salt == found.plan.salt);
                 // The account outlives a count that is forgotten, and needs a plan that does too.
-                let lasting =
+                let permanent =
                     || self.plan_of_owner(found.plan.policy, found.plan.owner, found.plan.pool);
-                let fallback = || found.converted(&new.unwrap_or_else(lasting));
+                let fallback = || found.converted(&new.unwrap_or_else(permanent));
                 let next = self.after_change(found, usage).unwrap_or_else(fallback);
                 let next =
                     Reading { plan: next.plan.limited_as(&new.unwrap_or(found.plan)), ..next };
@@ -304,7 +304,7 @@ impl Engine {
     /// Forgets what the count has used. False if it has no account.
     pub(super) fn clear_account(&self, hash: u64, salt: u64) -> bool {
         let clear = |account: &mut Account, _: &mut Wakeups| {
-            self.on_own_count(account, |count| match count.plan.is_log() {
+            self.on_account_count(account, |count| match count.plan.is_log() {
                 true => self.with_log(count, |log, _| log.clear()),
                 false => self.update_word(count, (0, None), &mut |found| match found.is_stored {
                     true => found.put(0),

@@ -18,7 +18,7 @@ pub(super) struct Waiter {
     pub key: Key,
     pub cost: u64,
     pub deadline: u64,
-    /// When it was last foreseen to go.
+    /// When it was last forecast to go.
     pub turn: u64,
     /// When it was first polled.
     since: Option<u64>,
@@ -38,7 +38,7 @@ pub(super) enum Ended {
     Admitted(Admitted),
     Refused(Decision),
     /// Its policy now has another shape, and so another queue.
-    Moved,
+    Requeued,
 }
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ pub(super) struct Queue {
     /// Under a window only.
     pub forecast: Option<Forecast>,
     /// Whether waiters may go sooner than the forecast says.
-    pub forecast_is_doubtful: bool,
+    pub forecast_is_stale: bool,
     visits_paid_for: usize,
 }
 
@@ -76,14 +76,14 @@ impl Queue {
     }
 
     pub(super) fn end(&mut self, ticket: Ticket, ended: Ended, wakeups: &mut Wakeups) {
-        self.forecast_is_doubtful |= !matches!(ended, Ended::Admitted(_));
+        self.forecast_is_stale |= !matches!(ended, Ended::Admitted(_));
         let waiter = self.waiters.end(ticket, ended, wakeups);
         self.total -= waiter.map_or(0, |waiter| i128::from(waiter.cost));
     }
 
     /// Takes out a waiter that has given up, and returns its charge if its turn had come.
     pub(super) fn leave(&mut self, ticket: Ticket, wakeups: &mut Wakeups) -> Option<Admitted> {
-        self.forecast_is_doubtful = true;
+        self.forecast_is_stale = true;
         self.total -=
             self.waiters.leave(ticket, wakeups).map_or(0, |waiter| i128::from(waiter.cost));
         if let Ended::Admitted(admitted) = self.waiters.collect(ticket)? {
@@ -97,7 +97,7 @@ impl Queue {
     /// head stays.
     pub(super) fn hold_head(&mut self, due: Option<u64>, now: u64, wakeups: &mut Wakeups) -> bool {
         let Some((ticket, head)) = self.waiters.head() else { return true };
-        let turn = timely(due, head.deadline, now);
+        let turn = within_deadline(due, head.deadline, now);
         match turn {
             Ok(due) => (self.head_due, self.head_alarm) = (due, due),
             Err(refusal) => self.end(ticket, Ended::Refused(refusal), wakeups),
@@ -105,16 +105,16 @@ impl Queue {
         turn.is_ok()
     }
 
-    /// Gives each waiter in order the turn that `foresee` finds for it, or ends its wait.
-    pub(super) fn foresee_turns(
+    /// Gives each waiter in order the turn that `forecast` finds for it, or ends its wait.
+    pub(super) fn forecast_turns(
         &mut self,
         wakeups: &mut Wakeups,
-        mut foresee: impl FnMut(&Waiter) -> Result<u64, Ended>,
+        mut forecast: impl FnMut(&Waiter) -> Result<u64, Ended>,
     ) {
         let turns: Vec<_> = self
             .waiters
             .iter()
-            .map(|(ticket, it)| (ticket, foresee(it).map_err(Box::new)))
+            .map(|(ticket, it)| (ticket, forecast(it).map_err(Box::new)))
             .collect();
         for (ticket, turn) in turns {
             match (turn, self.waiters.get_mut(ticket)) {
@@ -123,12 +123,12 @@ impl Queue {
                 (Ok(_), None) => {}
             }
         }
-        self.forecast_is_doubtful = false;
+        self.forecast_is_stale = false;
     }
 
     /// Puts a waiter to sleep, and returns when it must look again.
     ///
-    /// Only the head needs a timer. The others keep one for their foreseen turns, so that a head
+    /// Only the head needs a timer. The others keep one for their forecast turns, so that a head
     /// that nobody polls stops no one, and back off if those pass.
     pub(super) fn sleep(
         &mut self,
@@ -159,7 +159,7 @@ impl Queue {
 }
 
 /// The turn, or the refusal of a waiter whose turn is past its deadline or never comes.
-pub(super) fn timely(turn: Option<u64>, deadline: u64, now: u64) -> Result<u64, Decision> {
+pub(super) fn within_deadline(turn: Option<u64>, deadline: u64, now: u64) -> Result<u64, Decision> {
     match turn {
         Some(turn) if turn <= deadline => Ok(turn),
         Some(turn) => Err(Decision::limited_for(turn.saturating_sub(now))),

@@ -111,7 +111,7 @@ impl Engine {
         let mut entry = open.accounts.find_entry(spread(hash), is_it).ok()?;
         let account = entry.get_mut();
         let result = work(account, wakeups);
-        let is_needed = self.settle_account(account, wakeups);
+        let is_needed = self.sync_account(account, wakeups);
         let expires = if is_needed && !account.has_callers() { account.kept_until } else { 0 };
         let listed = std::mem::replace(&mut account.listed_until, expires);
         if !is_needed {
@@ -144,15 +144,15 @@ impl Engine {
             .store(open.expiring.first().map_or(u64::MAX, |it| it.0), Ordering::Relaxed);
         // Relaxed: it only asks checks to help.
         match (was_empty, open.expiring.is_empty()) {
-            (true, false) => _ = self.attention.fetch_add(ONE_EXPIRING, Ordering::Relaxed),
-            (false, true) => _ = self.attention.fetch_sub(ONE_EXPIRING, Ordering::Relaxed),
+            (true, false) => _ = self.slow_path_flags.fetch_add(ONE_EXPIRING, Ordering::Relaxed),
+            (false, true) => _ = self.slow_path_flags.fetch_sub(ONE_EXPIRING, Ordering::Relaxed),
             _ => {}
         }
     }
 
     #[inline]
     pub(in crate::engine) fn help_close_accounts(&self) {
-        if self.attention() >= ONE_EXPIRING {
+        if self.slow_path_flags() >= ONE_EXPIRING {
             self.close_expired_accounts();
         }
     }
@@ -168,7 +168,7 @@ impl Engine {
         if expiry == u64::MAX {
             return;
         }
-        let (now, mut wakeups) = (self.clock.glance(), Wakeups::default());
+        let (now, mut wakeups) = (self.clock.now_unfenced(), Wakeups::default());
         let Some(mut open) = (expiry <= now).then(|| shard.open.try_lock().ok()).flatten() else {
             return;
         };

@@ -7,15 +7,15 @@ use std::collections::BTreeMap;
 
 use super::Account;
 use super::opener::Opener;
-use super::queue::{Ended, Queue, Waiter, timely};
+use super::queue::{Ended, Queue, Waiter, within_deadline};
 use super::waiter::Joined;
 use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::ledger::{Serial, Ticket};
-use crate::algorithm::{Figures, Outcome, Patience, Request, WordGauge};
+use crate::algorithm::{Figures, MaxDelay, Outcome, Request, WordGauge};
 use crate::clock::nanos;
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
-use crate::engine::record::Site;
+use crate::engine::record::ChargeLocation;
 use crate::engine::refund::Lowering;
 use crate::engine::shared::Lowered;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
@@ -32,7 +32,7 @@ struct Piece {
     full_at: u64,
 }
 
-struct Turn {
+struct HeldTurn {
     /// In order of time. There are several only if it was made of spare ones.
     pieces: Vec<Piece>,
     cost: u64,
@@ -49,7 +49,7 @@ pub(super) struct SharedAccount {
     /// For those above this one their age tells, since no credit or reset has come in between.
     owed_above: Serial,
     /// Of reservations and of waiters.
-    turns: BTreeMap<Ticket, Turn>,
+    turns: BTreeMap<Ticket, HeldTurn>,
     cost_of_turns: i128,
     /// Cancelled, but with other turns behind them, so that the word must keep them. They go to this
     /// process's next calls, or timeouts in two processes would drive the word ever further ahead.
@@ -57,12 +57,12 @@ pub(super) struct SharedAccount {
 }
 
 impl SharedAccount {
-    fn hold(&mut self, ticket: Ticket, turn: Turn) {
+    fn hold(&mut self, ticket: Ticket, turn: HeldTurn) {
         self.cost_of_turns += i128::from(turn.cost);
         self.turns.insert(ticket, turn);
     }
 
-    fn take(&mut self, ticket: Ticket) -> Option<Turn> {
+    fn take(&mut self, ticket: Ticket) -> Option<HeldTurn> {
         self.turns.remove(&ticket).inspect(|turn| self.cost_of_turns -= i128::from(turn.cost))
     }
 }
@@ -86,7 +86,8 @@ impl Account {
     fn forget_turns(&mut self, full_at: u64) {
         let shared = self.shared();
         shared.spare.clear();
-        let is_lost = |turn: &Turn| turn.pieces.last().is_none_or(|piece| piece.full_at > full_at);
+        let is_lost =
+            |turn: &HeldTurn| turn.pieces.last().is_none_or(|piece| piece.full_at > full_at);
         let lost = shared.turns.iter().filter(|(_, turn)| is_lost(turn)).map(|(ticket, _)| *ticket);
         for ticket in lost.collect::<Vec<_>>() {
             if let Some(turn) = self.shared().take(ticket) {
@@ -103,7 +104,7 @@ fn last_turn(bucket: &BucketGauge, cost: u64) -> Option<u64> {
 
 impl Engine {
     fn lowered_by_others(&self, account: &Account) -> Lowered {
-        let count = account.plan.count_of(account.hash);
+        let count = account.plan.slot_key(account.hash);
         self.shared.as_ref().map_or(Lowered::default(), |it| it.lowerings.by_others(count))
     }
 
@@ -133,7 +134,7 @@ impl Engine {
         } else {
             account.layers().refill(minted.saturating_sub(minted_before).into());
         }
-        account.layers().follow(word.bucket().rank().into());
+        account.layers().follow(word.bucket().weight().into());
         let spare = &mut account.shared().spare;
         while spare.first_key_value().is_some_and(|(_, piece)| piece.due <= word.now) {
             spare.pop_first();
@@ -141,7 +142,7 @@ impl Engine {
     }
 
     fn read_shared_word(&self, account: &mut Account) -> Option<Reading> {
-        let word = self.on_own_count(account, |count| self.read_word(count))?;
+        let word = self.on_account_count(account, |count| self.read_word(count))?;
         self.follow_shared_word(account, &word, false);
         Some(word)
     }
@@ -149,13 +150,13 @@ impl Engine {
     /// Takes `units` off a bucket, unless another process has lowered or converted it since `word`.
     fn lower_shared_bucket(&self, account: &mut Account, word: &Reading, units: i128) {
         let (Some(shared), Some((seen, _))) = (&self.shared, account.shared().seen) else { return };
-        let _lowering = shared.lowerings.begin(word.plan.count_of(account.hash), Lowered::REFUND);
-        self.on_own_count(account, |count| {
+        let _lowering = shared.lowerings.begin(word.plan.slot_key(account.hash), Lowered::REFUND);
+        self.on_account_count(account, |count| {
             self.update_word(count, (0, None), &mut |found| {
                 let bucket = found.bucket();
                 let is_as_seen = found.plan.reads_as(&word.plan)
                     && !self.lowered_by_others(account).has_credits_since(seen);
-                match units.clamp(0, bucket.rank().into()) as u64 {
+                match units.clamp(0, bucket.weight().into()) as u64 {
                     units @ 1.. if is_as_seen => found.put(bucket.full_at - units),
                     _ => Change::None,
                 }
@@ -174,16 +175,16 @@ impl Engine {
                     return self.lower_window(account, lowering);
                 }
                 account.layers().refill(word.bucket().units(tokens));
-                self.on_own_count(account, |count| self.lower_stored(count, lowering));
+                self.on_account_count(account, |count| self.lower_stored(count, lowering));
                 return;
             }
         };
-        match record.site {
-            Site::Reserved(ticket) => self.close_turn(account, ticket, tokens),
-            Site::Layer { serial, .. } => {
+        match record.location {
+            ChargeLocation::Reserved(ticket) => self.close_turn(account, ticket, tokens),
+            ChargeLocation::Layer { serial, .. } => {
                 self.refund_layer(account, &word, (record, serial), tokens)
             }
-            _ => _ = self.on_own_count(account, |count| self.lower_stored(count, lowering)),
+            _ => _ = self.on_account_count(account, |count| self.lower_stored(count, lowering)),
         }
     }
 
@@ -209,7 +210,7 @@ impl Engine {
         let record = ChargeRecord { cost, ..*record };
         if tokens > 0 && serial > owed_above {
             let refund = Lowering::Refund(&record, tokens);
-            self.on_own_count(account, |count| self.lower_stored(count, refund));
+            self.on_account_count(account, |count| self.lower_stored(count, refund));
         }
     }
 
@@ -219,13 +220,13 @@ impl Engine {
             return;
         }
         let Some(word) = self.read_shared_word(account) else { return };
-        let Some(Turn { pieces, cost, due, serial }) = account.shared().take(ticket) else {
+        let Some(HeldTurn { pieces, cost, due, serial }) = account.shared().take(ticket) else {
             return;
         };
         let SharedAccount { exact_above, owed_above, .. } = *account.shared();
         if due <= word.now || tokens < cost || serial <= exact_above.min(owed_above) {
-            let site = Site::Layer { serial, time: due.min(word.now) };
-            let record = ChargeRecord::new(Key::own(account.hash), &word.plan, cost, site);
+            let location = ChargeLocation::Layer { serial, time: due.min(word.now) };
+            let record = ChargeRecord::new(Key::own(account.hash), &word.plan, cost, location);
             return self.refund_layer(account, &word, (&record, serial), tokens.min(cost));
         }
         account.layers().close(serial);
@@ -253,21 +254,21 @@ impl Engine {
         &self,
         account: &mut Account,
         (key, plan): (Key, &Plan),
-        (cost, patience): (u64, Patience),
+        (cost, max_delay): (u64, MaxDelay),
         at: Option<u64>,
-    ) -> Result<Result<(Turn, Decision), Decision>, Stop> {
+    ) -> Result<Result<(HeldTurn, Decision), Decision>, Stop> {
         self.return_spare_turns(account);
         let (mut pieces, mut lacking) = (Vec::new(), cost);
-        let deadline = if let Patience::Until(deadline) = patience { deadline } else { u64::MAX };
+        let deadline = if let MaxDelay::Until(deadline) = max_delay { deadline } else { u64::MAX };
         for piece in account.shared().spare.values().take_while(|piece| piece.due <= deadline) {
-            if lacking > 0 && BucketGauge::new(&plan.params, 0, 0).gives_turns(cost, patience) {
+            if lacking > 0 && BucketGauge::new(&plan.params, 0, 0).gives_turns(cost, max_delay) {
                 lacking = lacking.saturating_sub(piece.tokens);
                 pieces.push(*piece);
             }
         }
         let (mut units, spare) = (0, pieces.len());
         let decision = if lacking > 0 {
-            let call = Call { at, ..Call::new(Request::Reserve { cost: lacking, patience }) };
+            let call = Call { at, ..Call::new(Request::Reserve { cost: lacking, max_delay }) };
             let Decided { decision, before, after, .. } =
                 self.decide_locked(account, plan, call, &mut Wakeups::default())?;
             let Some(state) = after.filter(|_| decision.is_allowed()) else {
@@ -292,7 +293,7 @@ impl Engine {
         }
         let (due, serial) =
             (pieces.last().map_or(0, |piece| piece.due), account.layers().push(units));
-        Ok(Ok((Turn { pieces, cost, due, serial }, decision)))
+        Ok(Ok((HeldTurn { pieces, cost, due, serial }, decision)))
     }
 
     /// A reservation with a receipt.
@@ -300,22 +301,23 @@ impl Engine {
         &self,
         account: &mut Account,
         (key, plan): (Key, &Plan),
-        (cost, patience): (u64, Patience),
+        (cost, max_delay): (u64, MaxDelay),
     ) -> Result<Admitted, Stop> {
-        let (turn, decision) = match self.take_turn(account, (key, plan), (cost, patience), None)? {
-            Ok(taken) => taken,
-            Err(refusal) => return Ok(Admitted::uncharged(key, plan, refusal)),
-        };
-        let mut site = Site::Layer { serial: turn.serial, time: turn.due };
+        let (turn, decision) =
+            match self.take_turn(account, (key, plan), (cost, max_delay), None)? {
+                Ok(taken) => taken,
+                Err(refusal) => return Ok(Admitted::uncharged(key, plan, refusal)),
+            };
+        let mut location = ChargeLocation::Layer { serial: turn.serial, time: turn.due };
         if !decision.delay().is_zero() {
             let ticket = new_ticket();
             account.shared().hold(ticket, turn);
-            site = Site::Reserved(ticket);
+            location = ChargeLocation::Reserved(ticket);
         }
-        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) })
+        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })
     }
 
-    /// Behind others, a waiter's turn is foreseen as if no other process took any meanwhile.
+    /// Behind others, a waiter's turn is forecast as if no other process took any meanwhile.
     pub(super) fn join_shared_bucket(
         &self,
         account: &mut Account,
@@ -329,15 +331,17 @@ impl Engine {
             let bucket = BucketGauge::new(&word.plan.limited_as(plan).params, word.state, word.now);
             let ahead = (account.waiting_cost() - account.shared().cost_of_turns).max(0);
             let turn = bucket.turn_from(i128::from(bucket.full_at) + bucket.units(ahead), cost);
-            let turn = timely(turn.map(|turn| turn.max(block.unwrap_or(0))), deadline, word.now);
+            let turn =
+                within_deadline(turn.map(|turn| turn.max(block.unwrap_or(0))), deadline, word.now);
             return Ok(turn.map(|turn| account.enqueue(ticket, waiter, plan, turn)));
         }
         let taken =
-            self.take_turn(account, (key, plan), (cost, Patience::Until(deadline)), None)?;
+            self.take_turn(account, (key, plan), (cost, MaxDelay::Until(deadline)), None)?;
         Ok(taken.map(|(turn, decision)| {
-            let (due, site) = (turn.due, Site::Layer { serial: turn.serial, time: turn.due });
+            let (due, location) =
+                (turn.due, ChargeLocation::Layer { serial: turn.serial, time: turn.due });
             if decision.delay().is_zero() {
-                return Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) };
+                return Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) };
             }
             account.shared().hold(ticket, turn);
             account.enqueue(ticket, waiter, plan, due)
@@ -363,11 +367,11 @@ impl Engine {
                         word.now,
                         head.cost,
                     );
-                    let site = Site::Layer { serial: turn.serial, time };
+                    let location = ChargeLocation::Layer { serial: turn.serial, time };
                     at = Some(time);
                     Ended::Admitted(Admitted {
                         decision,
-                        record: ChargeRecord::new(key, &plan, head.cost, site),
+                        record: ChargeRecord::new(key, &plan, head.cost, location),
                     })
                 }
                 Ok((due, word)) => {
@@ -399,7 +403,7 @@ impl Engine {
         let refused = |refusal| Some(Box::new(Ended::Refused(refusal)));
         let full = || refused(Decision::table_full(plan.params.capacity));
         if plan.salt != account.plan.salt || plan.lacks_id() || !plan.is_bucket() {
-            return Err(Some(Box::new(Ended::Moved)));
+            return Err(Some(Box::new(Ended::Requeued)));
         }
         let word = self.read_shared_word(account).ok_or_else(full)?;
         let word = Reading { plan: word.plan.limited_as(plan), ..word };
@@ -431,7 +435,7 @@ impl Engine {
                 word,
             ));
         }
-        match self.take_turn(account, (key, plan), (cost, Patience::Until(deadline)), at) {
+        match self.take_turn(account, (key, plan), (cost, MaxDelay::Until(deadline)), at) {
             Ok(Ok((turn, _))) => account.shared().hold(ticket, turn),
             Ok(Err(refusal)) => return Err(refused(refusal)),
             Err(Stop::Full) => return Err(full()),

@@ -3,13 +3,13 @@
 use std::task::Waker;
 
 use super::Account;
-use super::queue::{Ended, Waiter, timely};
+use super::queue::{Ended, Waiter, within_deadline};
 use crate::algorithm::ledger::{Ticket, Withdrawn};
-use crate::algorithm::{Figures, Outcome, Patience, Request};
+use crate::algorithm::{Figures, MaxDelay, Outcome, Request};
 use crate::clock::{SLACK, nanos};
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
-use crate::engine::record::Site;
+use crate::engine::record::ChargeLocation;
 use crate::engine::wait_queue::Wakeups;
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
@@ -36,7 +36,8 @@ impl Account {
         let mut waiter = waiter;
         waiter.turn = turn;
         self.queue.get_or_insert_default().join(ticket, waiter);
-        let record = ChargeRecord::new(waiter.key, plan, waiter.cost, Site::Waiting(ticket));
+        let record =
+            ChargeRecord::new(waiter.key, plan, waiter.cost, ChargeLocation::Waiting(ticket));
         Admitted { decision: Decision::bare(Outcome::Allowed), record }
     }
 }
@@ -105,8 +106,8 @@ impl Engine {
     ) -> Joined {
         let Waiter { key, cost, deadline, .. } = waiter;
         // Among reserved turns there may be a gap, which the word does not show.
-        let patience = Patience::Until(if account.has_turns() { u64::MAX } else { deadline });
-        let call = Call::new(Request::Reserve { cost, patience });
+        let max_delay = MaxDelay::Until(if account.has_turns() { u64::MAX } else { deadline });
+        let call = Call::new(Request::Reserve { cost, max_delay });
         let Decided { decision, before, time, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
         let (waiting, bucket) = (account.waiting_cost(), before.bucket());
@@ -114,11 +115,19 @@ impl Engine {
             return Ok(Err(decision));
         };
         if waiting == 0 && account.blocked_until == 0 && decision.delay().is_zero() {
-            let site = Site::Layer { serial: ledger.layers.push(bucket.units(cost)), time };
-            return Ok(Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) }));
+            let location =
+                ChargeLocation::Layer { serial: ledger.layers.push(bucket.units(cost)), time };
+            return Ok(Ok(Admitted {
+                decision,
+                record: ChargeRecord::new(key, plan, cost, location),
+            }));
         }
         let turn = ledger.waiters_turn(waiting, cost, &bucket);
-        let turn = timely(turn.map(|turn| turn.max(account.blocked_until)), deadline, bucket.now());
+        let turn = within_deadline(
+            turn.map(|turn| turn.max(account.blocked_until)),
+            deadline,
+            bucket.now(),
+        );
         if turn.is_err() {
             self.serve(account, wakeups);
         }
@@ -150,7 +159,9 @@ impl Engine {
 
     /// Turns a reservation into a waiter, which can move up. It keeps its place.
     pub(crate) fn start_waiting(&self, record: &mut ChargeRecord) {
-        let (Site::Reserved(ticket), key, cost) = (record.site, record.key, record.cost) else {
+        let (ChargeLocation::Reserved(ticket), key, cost) =
+            (record.location, record.key, record.cost)
+        else {
             return;
         };
         let start = |account: &mut Account, wakeups: &mut Wakeups| {
@@ -159,7 +170,8 @@ impl Engine {
                 if let (Some(ledger), Some(bucket)) = (&mut account.ledger, bucket) {
                     match ledger.withdraw(ticket, 0, bucket) {
                         Withdrawn::Gone(serial) => {
-                            return record.site = Site::Layer { serial, time: bucket.now() };
+                            return record.location =
+                                ChargeLocation::Layer { serial, time: bucket.now() };
                         }
                         Withdrawn::Early(start) => {
                             let reserved = bucket.turn_from(start, cost);
@@ -170,12 +182,12 @@ impl Engine {
                     }
                 }
                 let (waiter, plan) = (Waiter::new(key, cost, u64::MAX), account.plan);
-                record.site = account.enqueue(ticket, waiter, &plan, turn).record.site;
+                record.location = account.enqueue(ticket, waiter, &plan, turn).record.location;
             });
         };
         if self.with_open_account(key.hash, record.salt, start).is_none() {
             // A reset has closed the account, and the first poll joins a queue anew.
-            record.site = Site::Waiting(ticket);
+            record.location = ChargeLocation::Waiting(ticket);
         }
     }
 
@@ -192,7 +204,8 @@ impl Engine {
         let mut joins = cost > 0 && !record.is_waiting() && self.is_blocked(key.hash);
         loop {
             if joins {
-                let ticket = if let Site::Waiting(own) = record.site { own } else { ticket };
+                let ticket =
+                    if let ChargeLocation::Waiting(own) = record.location { own } else { ticket };
                 self.refund(&record.take(), u64::MAX);
                 match self.join_queue((key, cost), ticket, deadline) {
                     Ok(Admitted { decision, record: joined }) => {
@@ -204,7 +217,7 @@ impl Engine {
                     Err(refusal) => return Some(Err(refusal)),
                 }
             }
-            let Site::Waiting(ticket) = record.site else { return None };
+            let ChargeLocation::Waiting(ticket) = record.location else { return None };
             let poll = |account: &mut Account, wakeups: &mut Wakeups| {
                 self.poll_in_account(account, (ticket, deadline), waker, wakeups)
             };
@@ -218,7 +231,7 @@ impl Engine {
                     record.take();
                     return Some(Err(self.refuse_waiter(key, refusal)));
                 }
-                Some(Err(Ended::Moved)) | None => joins = true,
+                Some(Err(Ended::Requeued)) | None => joins = true,
             }
         }
     }

@@ -2,12 +2,12 @@
 //! other calls may take only what no waiter needs.
 
 use super::Account;
-use super::queue::{Ended, Queue, Waiter, timely};
+use super::queue::{Ended, Queue, Waiter, within_deadline};
 use crate::algorithm::{Figures, Forecast, Gauge, Outcome, Params, Request, WordGauge, with_gauge};
 use crate::clock::nanos;
 use crate::decision::Decision;
 use crate::engine::decide::Decided;
-use crate::engine::record::Site;
+use crate::engine::record::ChargeLocation;
 use crate::engine::wait_queue::Wakeups;
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
@@ -46,15 +46,15 @@ impl Engine {
         }
         let decided @ Decided { decision, time, after, .. } =
             self.decide_locked(account, plan, Call::new(Request::check(cost)), wakeups)?;
-        let site = match after.filter(|_| decision.is_allowed()) {
+        let location = match after.filter(|_| decision.is_allowed()) {
             Some(_) => {
                 let serial = account.layers().push(cost.into());
                 account.note_charge(Some(serial), &decided);
-                Site::Layer { serial, time }
+                ChargeLocation::Layer { serial, time }
             }
-            None => Site::Nowhere,
+            None => ChargeLocation::Nowhere,
         };
-        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, site) }.or_refusal())
+        Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) }.or_refusal())
     }
 
     pub(super) fn serve_window(&self, account: &mut Account, wakeups: &mut Wakeups) {
@@ -67,7 +67,7 @@ impl Engine {
             let admitted = is_here.then(|| self.admit_waiter(account, &plan, &head, wakeups));
             let Some(queue) = &mut account.queue else { return };
             let ended = match admitted {
-                None => Ended::Moved,
+                None => Ended::Requeued,
                 Some(Err(Stop::Full)) => Ended::Refused(Decision::table_full(plan.params.capacity)),
                 Some(Err(_)) => continue,
                 Some(Ok(Ok(admitted))) => Ended::Admitted(admitted),
@@ -85,7 +85,7 @@ impl Engine {
     }
 
     /// Holds `call` to what delays no waiter. Returns its refusal if it cannot go now.
-    pub(super) fn spare_window_waiters(
+    pub(super) fn yield_to_window_waiters(
         &self,
         account: &mut Account,
         (key, plan): (Key, &Plan),
@@ -98,7 +98,7 @@ impl Engine {
             Request::Charge(_) => return None,
         };
         let (peeked, spare) =
-            (self.peek_locked(account, key, least), self.spare_cost(account, least));
+            (self.peek_locked(account, key, least), self.headroom(account, least));
         if least <= spare && peeked.is_allowed()
             || !matches!(peeked.outcome(), Outcome::Allowed | Outcome::Limited)
         {
@@ -115,9 +115,9 @@ impl Engine {
 
     /// The most that can be charged now and delay no waiter, or anything less than `least` if that
     /// cannot.
-    fn spare_cost(&self, account: &Account, least: u64) -> u64 {
+    fn headroom(&self, account: &Account, least: u64) -> u64 {
         let Some(queue) = account.queue.as_deref() else { return u64::MAX };
-        let spare = self.on_own_count(account, |count| match count.plan.params.algorithm {
+        let spare = self.on_account_count(account, |count| match count.plan.params.algorithm {
             Algorithm::SlidingLog => self.with_log(count, |log, now| {
                 let (mut spare, mut ahead, mut earliest) = (u64::MAX, 0u64, now);
                 for (_, waiter) in queue.waiters.iter() {
@@ -153,7 +153,7 @@ impl Engine {
         spare.unwrap_or(u64::MAX)
     }
 
-    /// Foresees the turn of a waiter behind `ahead` tokens, and adds it unless it would be late.
+    /// Forecasts the turn of a waiter behind `ahead` tokens, and adds it unless it would be late.
     fn extend_forecast(
         &self,
         account: &Account,
@@ -172,7 +172,7 @@ impl Engine {
             .and_then(|at| {
                 forecast.turn(params, cost, at).or_else(|| self.is_blocked(key.hash).then_some(at))
             });
-        timely(turn, deadline, now).inspect(|turn| forecast.add(params, cost, *turn))
+        within_deadline(turn, deadline, now).inspect(|turn| forecast.add(params, cost, *turn))
     }
 
     /// Makes the forecast anew, and ends the waits that it shows to be late.
@@ -180,18 +180,19 @@ impl Engine {
         clippy::result_large_err,
         reason = "the error is how a wait ends, and is boxed at once"
     )]
-    pub(super) fn foresee_window_turns(&self, account: &mut Account, wakeups: &mut Wakeups) {
+    pub(super) fn forecast_window_turns(&self, account: &mut Account, wakeups: &mut Wakeups) {
         let Some(mut queue) = account.queue.take() else { return };
         let has_word = account.plan.params.algorithm.fits_a_word();
-        let word =
-            has_word.then(|| self.on_own_count(account, |count| self.read_word(count))).flatten();
+        let word = has_word
+            .then(|| self.on_account_count(account, |count| self.read_word(count)))
+            .flatten();
         let (mut ahead, mut forecast) = match word {
             Some(word) => (0, Forecast::new(word.plan.params, word.state, word.now)),
             None => (0, Forecast::new(account.plan.params, 0, self.clock.now())),
         };
-        queue.foresee_turns(wakeups, |waiter| {
+        queue.forecast_turns(wakeups, |waiter| {
             let plan = self.plan(waiter.key);
-            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Moved)?;
+            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Requeued)?;
             self.extend_forecast(account, (&mut forecast, ahead), &plan, waiter)
                 .inspect(|_| ahead += i128::from(waiter.cost))
                 .map_err(Ended::Refused)
@@ -210,10 +211,10 @@ impl Engine {
     ) -> Result<u64, Decision> {
         let queue: &mut Queue = account.queue.get_or_insert_default();
         if queue.may_visit_all(waiter.deadline != u64::MAX) || queue.forecast.is_none() {
-            self.foresee_window_turns(account, wakeups);
+            self.forecast_window_turns(account, wakeups);
         }
         let (queue, mut waiter): (&mut Queue, _) = (account.queue.get_or_insert_default(), *waiter);
-        if queue.forecast_is_doubtful {
+        if queue.forecast_is_stale {
             // No period admits more than the count, and the first may be about to end.
             let Params { capacity, scale: period, .. } = plan.params;
             let periods =
@@ -221,7 +222,7 @@ impl Engine {
             let (now, least_wait) =
                 (self.clock.now(), periods.max(0).saturating_mul(period.into()));
             let earliest = now.saturating_add(least_wait.try_into().unwrap_or(u64::MAX));
-            timely(Some(earliest.max(queue.head_due)), waiter.deadline, now)?;
+            within_deadline(Some(earliest.max(queue.head_due)), waiter.deadline, now)?;
             waiter.deadline = u64::MAX;
         }
         let (Some(mut forecast), ahead) = (queue.forecast.take(), queue.total) else {

@@ -14,14 +14,14 @@ use super::decide::Effect;
 use super::plan::NO_ID;
 use super::registry::PlanSettings;
 use super::word::Count;
-use super::{Call, Engine, Floor, HAS_LOCAL_ACCOUNTS, Key, Plan, Settings};
+use super::{Call, Engine, HAS_LOCAL_ACCOUNTS, Key, Plan, Settings, Watermark};
 use crate::algorithm::Request;
 use crate::clock::{Clock, nanos};
 use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
 use crate::store::Store;
 use crate::store::file::{IfMissing, SharedFile};
-use crate::store::table::{Change, Id, KEY_MASK, Plain, Size, Table};
+use crate::store::table::{Change, Id, KEY_MASK, Reusable, Size, Table};
 use crate::sync::Ordering;
 pub(super) use lowerings::{Lowered, Lowerings};
 pub(super) use plans::SharedPlans;
@@ -87,7 +87,7 @@ impl Shared {
 
 impl Engine {
     /// A new engine, with all that other processes must see put in the file if there is one.
-    pub(super) fn moved_to(mut self, shared: Option<Box<Shared>>) -> Result<Self, Error> {
+    pub(super) fn attached_to(mut self, shared: Option<Box<Shared>>) -> Result<Self, Error> {
         if let Some(Shared { file, .. }) = shared.as_deref() {
             (self.store, self.blocks) = Store::in_file(file, self.settings.pool)?;
             self.registry.shared = Some(SharedPlans::new(
@@ -95,7 +95,7 @@ impl Engine {
                 &self.clock,
                 nanos(self.settings.block_when_limited),
             ));
-            self.floor = Floor::in_file(file.clone());
+            self.watermark = Watermark::in_file(file.clone());
         }
         Ok(Self { shared, ..self })
     }
@@ -111,9 +111,9 @@ impl Engine {
     /// Counts an account of the key that opens, or with -1 one that closes.
     pub(super) fn count_account(&self, hash: u64, change: i64) {
         let Some(shared) = &self.shared else { return };
-        if self.attention() & HAS_LOCAL_ACCOUNTS == 0 {
+        if self.slow_path_flags() & HAS_LOCAL_ACCOUNTS == 0 {
             // Relaxed: a check that misses the account is like one from another process.
-            self.attention.fetch_or(HAS_LOCAL_ACCOUNTS, Ordering::Relaxed);
+            self.slow_path_flags.fetch_or(HAS_LOCAL_ACCOUNTS, Ordering::Relaxed);
         }
         let next = |accounts: u64| Some(accounts.saturating_add_signed(change));
         shared.accounts.update_number(hash, |accounts| accounts == 0, next);
@@ -169,7 +169,7 @@ impl Engine {
         let remove = || {
             let _lowering = shared.lowerings.begin(key, Lowered::CREDIT);
             for table in self.store.tables() {
-                _ = table.update(key, &Plain(|_| false), |_| (Change::Remove, ()));
+                _ = table.update(key, &Reusable(|_| false), |_| (Change::Remove, ()));
             }
         };
         let with_account = self.with_open_account(hash, salt, |account, _| {

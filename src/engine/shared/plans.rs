@@ -36,12 +36,12 @@ pub(super) fn must_be_shareable(policy: &Policy) -> Result<(), Error> {
 }
 
 /// The plan of a record. `None` if this build cannot read its policy.
-pub(super) fn plan_of(record: &PolicyRecord, id: Id, anchor: u64) -> Option<Plan> {
+pub(super) fn plan_of(record: &PolicyRecord, id: Id, unix_offset: u64) -> Option<Plan> {
     let policy = record.text.parse::<Policy>().ok().filter(|it| it.algorithm().fits_a_word())?;
     let [evicts, is_separate] = [1, 2].map(|flag| record.owner & flag != 0);
     Some(Plan {
         policy,
-        params: Params::new(&policy, record.start.min(i64::MAX as u64), anchor),
+        params: Params::new(&policy, record.start.min(i64::MAX as u64), unix_offset),
         id,
         salt: record.salt,
         owner: Owner { tier: (record.owner >> 2) as u32, is_separate, evicts },
@@ -55,7 +55,7 @@ pub(super) fn plan_of(record: &PolicyRecord, id: Id, anchor: u64) -> Option<Plan
 pub(in crate::engine) struct SharedPlans {
     file: Arc<SharedFile>,
     /// That of this process's clock.
-    anchor: u64,
+    unix_offset: u64,
     /// The limiter's setting, which a call that brings its policy reads from the record.
     block_when_limited: u64,
     /// Each is read from the file when this process first meets its id.
@@ -69,7 +69,7 @@ impl SharedPlans {
         block_when_limited: u64,
     ) -> Self {
         let records = (0..POLICIES).map(|_| OnceBox::new()).collect();
-        Self { file, anchor: clock.anchor(), block_when_limited, records }
+        Self { file, unix_offset: clock.unix_offset(), block_when_limited, records }
     }
 
     #[inline]
@@ -84,7 +84,7 @@ impl SharedPlans {
         place: &'a OnceBox<Option<PlanCell>>,
         id: Id,
     ) -> Option<&'a Option<PlanCell>> {
-        let plan = plan_of(&self.file.policy(place_of(id))?, id, self.anchor);
+        let plan = plan_of(&self.file.policy(place_of(id))?, id, self.unix_offset);
         let cell = plan.map(|plan| {
             let cell = PlanCell::default();
             cell.store(&Plan { block_when_limited: self.block_when_limited, ..plan });

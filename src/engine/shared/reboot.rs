@@ -13,12 +13,12 @@ use crate::clock::Clock;
 use crate::engine::Plan;
 use crate::engine::word::HAS_ACCOUNT;
 use crate::error::{Error, ErrorKind};
-use crate::store::file::{BLOCKS, POLICIES, SPARE_TIER, SharedFile};
-use crate::store::table::{Change, Entry, Plain, Size, Table};
+use crate::store::file::{BLOCKS, OVERFLOW_TIER, POLICIES, SharedFile};
+use crate::store::table::{Change, Entry, Reusable, Size, Table};
 
 /// A key's entry, and where it was found.
 #[derive(Clone, Copy)]
-struct Found {
+struct Recovered {
     entry: Entry,
     /// `None` if it can be forgotten.
     debt: Option<u64>,
@@ -52,17 +52,17 @@ fn read(
     file: &Arc<SharedFile>,
     tables: impl Iterator<Item = usize>,
     debt: impl Fn(Entry) -> Option<u64>,
-) -> Result<impl Iterator<Item = (u64, Found)>, Error> {
-    let mut keys = HashMap::<u64, Found, ahash::RandomState>::default();
+) -> Result<impl Iterator<Item = (u64, Recovered)>, Error> {
+    let mut keys = HashMap::<u64, Recovered, ahash::RandomState>::default();
     for index in tables {
         let table = file.table(index)?;
         for level in file.levels_to_recover(index) {
             let unreadable = || Error::new(ErrorKind::Io, "cannot map a table of the shared file");
             for (key, entry) in table.entries_of_level(level).ok_or_else(unreadable)? {
                 let found =
-                    Found { entry, debt: debt(entry), table: index as u8, level: level as u8 };
+                    Recovered { entry, debt: debt(entry), table: index as u8, level: level as u8 };
                 let known = keys.entry(key).or_insert(found);
-                // A later level's copy is the later state. Of any other twins, one is from a stale page.
+                // A later level's copy is the later state. Of any other duplicates, one is from a stale page.
                 if (known.table != found.table || known.level == found.level)
                     && found.debt > known.debt
                 {
@@ -74,20 +74,23 @@ fn read(
     Ok(keys.into_iter().filter(|(_, found)| found.debt.is_some()))
 }
 
-fn write(file: &Arc<SharedFile>, keys: impl Iterator<Item = (u64, Found)>) -> Result<(), Error> {
+fn write(
+    file: &Arc<SharedFile>,
+    keys: impl Iterator<Item = (u64, Recovered)>,
+) -> Result<(), Error> {
     let mut tables = HashMap::<usize, Table>::new();
     let mut put = |index: usize, key: u64, entry: Entry| {
         if let std::collections::hash_map::Entry::Vacant(place) = tables.entry(index) {
             place.insert(file.announce(index)?);
         }
-        let put = tables[&index].update(key, &Plain(|_| false), |_| (Change::Put(entry), ()));
+        let put = tables[&index].update(key, &Reusable(|_| false), |_| (Change::Put(entry), ()));
         Ok::<_, Error>(put.is_ok())
     };
-    for (key, Found { entry, table, .. }) in keys {
+    for (key, Recovered { entry, table, .. }) in keys {
         // In another order, the keys of a full table may not all find a slot.
         if !put(table.into(), key, entry)?
             && (usize::from(table) == BLOCKS
-                || !put(file.add_table(SPARE_TIER, Size::new(None))?, key, entry)?)
+                || !put(file.add_table(OVERFLOW_TIER, Size::new(None))?, key, entry)?)
         {
             let message = "there is no room to copy the shared file, as is due after a reboot";
             return Err(Error::new(ErrorKind::TableFull, message));

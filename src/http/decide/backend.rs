@@ -11,7 +11,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use super::in_flight::PermitRequest;
-use crate::engine::{Choice, Engine, Key, OWN_POLICY_TIER};
+use crate::engine::{Choice, Engine, Key, PER_KEY_TIER};
 use crate::http::response::status::{LimitStatus, shown_by};
 use crate::limiter::hasher::Purpose;
 use crate::{AddressKey, Decision, InFlight, Limit, Limiter, Policy, TieredLimiter};
@@ -295,7 +295,7 @@ fn locate_under<'a, K: ToOwned + Hash + ?Sized>(
     query: &LimitQuery<'_>,
 ) -> (&'a Arc<Engine>, Key) {
     let (engine, key) = locate(limiter, request_key, query.tier);
-    let stays = query.policy.is_none() || engine.tier(key) == Some(OWN_POLICY_TIER);
+    let stays = query.policy.is_none() || engine.tier(key) == Some(PER_KEY_TIER);
     (engine, if stays { key } else { query.apply_to(key) })
 }
 

@@ -12,7 +12,7 @@ use crate::algorithm::Figures;
 use crate::http::Rule;
 use crate::http::response::body::Permits;
 use crate::http::response::status::LimitStatus;
-use crate::limiter::in_flight::{Gate, SeatRequest};
+use crate::limiter::in_flight::{Gate, PermitsRequest};
 use crate::limiter::peek_all;
 use crate::{Decision, Limit, Outcome};
 
@@ -20,7 +20,7 @@ use crate::{Decision, Limit, Outcome};
 #[allow(missing_debug_implementations, reason = "a gate has none")]
 pub struct PermitRequest<'a> {
     pub(super) gate: &'a Gate,
-    pub(super) request: SeatRequest,
+    pub(super) request: PermitsRequest,
 }
 
 /// What one in-flight rule said.
@@ -49,7 +49,7 @@ impl InFlightCheck {
         let rates = peek_all(limits, cost).decision();
         let answers = wanted.iter().map(|&(position, PermitRequest { gate, request })| {
             let decision = gate.peek(request);
-            Answer { position, limit: decision.limit(), weight: request.seat.weight, decision }
+            Answer { position, limit: decision.limit(), weight: request.permits.weight, decision }
         });
         let mut in_flight = Self { answers: answers.collect(), permits: None };
         // Only a request with a permit may start a block: the charge in its way may be that of one

@@ -11,7 +11,7 @@ use crate::http::Dialect;
 use crate::http::response::headers::RateLimitHeaders;
 use crate::http::response::refusal::{GRPC_STATUS, grpc_content_type};
 use crate::http::response::status::{LimitStatus, shown_by};
-use crate::limiter::listing::Correction;
+use crate::limiter::group_rules::Correction;
 use crate::{Decision, Outcome, Receipt};
 
 /// How a layer settles.

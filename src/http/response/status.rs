@@ -67,7 +67,7 @@ pub(in crate::http) fn shown_by(engine: &Engine, key: Key) -> Policy {
 #[inline(never)]
 fn open_window(calendar: u16, clock: &Clock) -> u64 {
     let now = clock.now();
-    let unix = now.saturating_add_signed(crate::clock::wall::lead(clock.anchor(), now));
+    let unix = now.saturating_add_signed(crate::clock::wall::skew(clock.unix_offset(), now));
     crate::policy::calendar::Calendar::with_id(calendar).map_or(0, |it| it.length_at(unix))
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use super::seats::{Seat, SeatRequest, Seats};
+use super::semaphores::{Permits, PermitsRequest, Semaphores};
 use crate::clock::Clock;
 use crate::decision::Decision;
 use crate::engine::Stats;
@@ -18,9 +18,9 @@ use crate::sync::{key_hasher, thread_number};
 /// Enough that running threads seldom count on one cache line.
 const MOST_HANDLES: usize = 16;
 
-/// Keeps the seats alive for a permit. Each thread clones its own, so that threads with different
+/// Keeps the semaphores alive for a permit. Each thread clones its own, so that threads with different
 /// keys share no reference count.
-type Handle = Arc<CachePadded<Arc<Seats>>>;
+type Handle = Arc<CachePadded<Arc<Semaphores>>>;
 
 thread_local! {
     /// The handle of the last permit that this thread dropped, which saves its next one two atomic
@@ -43,7 +43,7 @@ pub(super) struct GateSettings {
 
 /// An [`InFlight`](super::InFlight) without its key type.
 pub(crate) struct Gate {
-    pub(super) seats: Arc<Seats>,
+    pub(super) semaphores: Arc<Semaphores>,
     /// A power of two of them.
     handles: Box<[Handle]>,
     hasher: ahash::RandomState,
@@ -58,24 +58,33 @@ impl Drop for Gate {
 
 impl Gate {
     pub(super) fn new(limit: u64, settings: GateSettings) -> Result<Self, Error> {
-        let seats = Arc::new(Seats::new(limit, Size::new(settings.max_keys))?);
-        seats.table.label.set(&settings.name, None, "in_flight");
-        let handles = (seats.size.capacity() / 256).clamp(1, MOST_HANDLES).next_power_of_two();
-        let handles = (0..handles).map(|_| Arc::new(CachePadded::new(seats.clone()))).collect();
-        Ok(Self { seats, handles, hasher: key_hasher(), settings })
+        let semaphores = Arc::new(Semaphores::new(limit, Size::new(settings.max_keys))?);
+        semaphores.table.label.set(&settings.name, None, "in_flight");
+        let handles = (semaphores.size.capacity() / 256).clamp(1, MOST_HANDLES).next_power_of_two();
+        let handles =
+            (0..handles).map(|_| Arc::new(CachePadded::new(semaphores.clone()))).collect();
+        Ok(Self { semaphores, handles, hasher: key_hasher(), settings })
     }
 
     #[inline(always)]
-    pub(crate) fn request(&self, key: impl Hash, weight: u64, limit: Option<u64>) -> SeatRequest {
-        SeatRequest { seat: Seat { hash: self.hasher.hash_one(key) & KEY_MASK, weight }, limit }
+    pub(crate) fn request(
+        &self,
+        key: impl Hash,
+        weight: u64,
+        limit: Option<u64>,
+    ) -> PermitsRequest {
+        PermitsRequest {
+            permits: Permits { hash: self.hasher.hash_one(key) & KEY_MASK, weight },
+            limit,
+        }
     }
 
     #[inline(always)]
-    pub(crate) fn try_enter(&self, request: SeatRequest) -> Result<Permit, Decision> {
-        if request.seat.weight == 0 {
+    pub(crate) fn try_enter(&self, request: PermitsRequest) -> Result<Permit, Decision> {
+        if request.permits.weight == 0 {
             return Ok(Permit(None));
         }
-        self.seats.enter(request).map(|seat| self.permit(seat))
+        self.semaphores.enter(request).map(|permits| self.permit(permits))
     }
 
     /// Reports a refusal that is about to be returned to the user.
@@ -86,20 +95,21 @@ impl Gate {
 
     /// What entering would say if the table has room, with the figures from before it.
     #[cfg(feature = "tower")]
-    pub(crate) fn peek(&self, request: SeatRequest) -> Decision {
-        use super::seats::{entered, refusal};
-        let (Seat { hash, weight }, limit) = (request.seat, self.seats.limit_of(&request));
-        let word = self.seats.word(hash);
+    pub(crate) fn peek(&self, request: PermitsRequest) -> Decision {
+        use super::semaphores::{entered, refusal};
+        let (Permits { hash, weight }, limit) =
+            (request.permits, self.semaphores.limit_of(&request));
+        let word = self.semaphores.word(hash);
         let refusal = refusal(word, weight, limit);
         let fits = weight == 0 || entered(word, weight, limit).is_some();
         if fits { Decision::new(crate::Outcome::Allowed, refusal.figures()) } else { refusal }
     }
 
     #[inline(always)]
-    pub(super) fn permit(&self, seat: Seat) -> Permit {
-        let spare = take_spare().filter(|handle| Arc::ptr_eq(&***handle, &self.seats));
+    pub(super) fn permit(&self, permits: Permits) -> Permit {
+        let spare = take_spare().filter(|handle| Arc::ptr_eq(&***handle, &self.semaphores));
         let handle = || self.handles.get(thread_number() & (self.handles.len() - 1)).cloned();
-        Permit(spare.or_else(handle).map(|handle| (handle, seat)))
+        Permit(spare.or_else(handle).map(|handle| (handle, permits)))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -107,28 +117,28 @@ impl Gate {
     }
 
     pub(crate) fn limit(&self) -> u64 {
-        self.seats.limit()
+        self.semaphores.limit()
     }
 
     pub(crate) fn stats(&self) -> Stats {
         // A handle's counts have a padded line to themselves.
-        let handle = size_of::<Handle>() + 2 * size_of::<CachePadded<Arc<Seats>>>();
-        let stats = self.seats.stats();
+        let handle = size_of::<Handle>() + 2 * size_of::<CachePadded<Arc<Semaphores>>>();
+        let stats = self.semaphores.stats();
         let bytes = stats.bytes + size_of::<Self>() + self.handles.len() * handle;
         Stats { bytes, ..stats }
     }
 }
 
-/// A call's seat under an [`InFlight`](crate::InFlight) limit. Dropping it frees the seat, on any
+/// A call's place under an [`InFlight`](crate::InFlight) limit. Dropping it frees the place, on any
 /// thread and in a panic too.
-#[must_use = "the seat is freed as soon as the permit is dropped"]
-pub struct Permit(Option<(Handle, Seat)>);
+#[must_use = "the place is freed as soon as the permit is dropped"]
+pub struct Permit(Option<(Handle, Permits)>);
 
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        if let Some((handle, seat)) = self.0.take() {
-            handle.leave(seat);
+        if let Some((handle, permits)) = self.0.take() {
+            handle.leave(permits);
             // A model's threads share one real thread, which outlives the model.
             if !cfg!(dripgate_loom) {
                 _ = SPARE.try_with(|spare| spare.set(Some(handle)));
@@ -139,7 +149,7 @@ impl Drop for Permit {
 
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let weight = self.0.as_ref().map_or(0, |(_, seat)| seat.weight);
+        let weight = self.0.as_ref().map_or(0, |(_, permits)| permits.weight);
         f.debug_struct("Permit").field("weight", &weight).finish_non_exhaustive()
     }
 }

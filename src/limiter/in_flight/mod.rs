@@ -3,7 +3,7 @@
 mod builder;
 mod gate;
 mod queue;
-mod seats;
+mod semaphores;
 mod wait;
 
 use std::fmt;
@@ -18,7 +18,7 @@ pub use builder::InFlightBuilder;
 pub(crate) use gate::Gate;
 pub use gate::Permit;
 #[cfg(feature = "tower")]
-pub(crate) use seats::SeatRequest;
+pub(crate) use semaphores::PermitsRequest;
 pub use wait::PermitWait;
 
 /// A limit on how many calls each key has under way. Clones are cheap and share
@@ -77,7 +77,7 @@ impl<K: ?Sized> InFlight<K> {
     /// limit is refused until enough have left. Waiters that now fit enter, and those that never can
     /// are refused.
     pub fn set_limit(&self, limit: u64) {
-        self.gate.seats.set_limit(limit);
+        self.gate.semaphores.set_limit(limit);
     }
 
     /// The same calls under a limit that the caller has at hand, say from the key's plan. A key has
@@ -100,19 +100,19 @@ impl<K: ?Sized> InFlight<K> {
 }
 
 impl<K: Hash + ?Sized> InFlight<K> {
-    /// Takes one of the key's seats until the permit is dropped.
+    /// Takes one of the key's permits, until the result is dropped.
     #[inline]
     pub fn try_enter(&self, key: &K) -> Result<Permit, Decision> {
         self.try_enter_n(key, 1)
     }
 
-    /// Takes `weight` of the key's seats, all or none. A weight of 0 always passes.
+    /// Takes `weight` of the key's permits, all or none. A weight of 0 always passes.
     #[inline]
     pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
         self.gate.traced(self.gate.try_enter(self.gate.request(key, weight, None)))
     }
 
-    /// Waits for `weight` of the key's seats.
+    /// Waits for `weight` of the key's permits.
     ///
     /// ```
     /// use dripgate::InFlight;
@@ -129,7 +129,7 @@ impl<K: Hash + ?Sized> InFlight<K> {
 
     /// The weight that the key has in flight.
     pub fn in_flight(&self, key: &K) -> u64 {
-        self.gate.seats.in_flight(self.gate.request(key, 0, None).seat.hash)
+        self.gate.semaphores.in_flight(self.gate.request(key, 0, None).permits.hash)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The waiters of the keys that have any, in locked shards. A seat is handed to a waiter, so that no
+//! The waiters of the keys that have any, in locked shards. A permit is handed to a waiter, so that no
 //! newcomer can take it first.
 
 use std::collections::BTreeMap;
@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
 
-use super::seats::{Seat, SeatRequest, Seats, WAITING, entered, refusal};
+use super::semaphores::{Permits, PermitsRequest, Semaphores, WAITING, entered, refusal};
 use crate::algorithm::ledger::Ticket;
 use crate::decision::Decision;
 use crate::engine::new_ticket;
@@ -21,16 +21,16 @@ const MOST_SHARDS: usize = 64;
 /// A waiter in its queue.
 #[derive(Clone, Copy)]
 pub(super) struct Queued {
-    pub request: SeatRequest,
+    pub request: PermitsRequest,
     pub ticket: Ticket,
 }
 
 pub(super) enum Joined {
-    Seated(Seat),
+    Admitted(Permits),
     Queued(Queued),
 }
 
-type Queue = WaitQueue<SeatRequest, Result<(), Decision>>;
+type Queue = WaitQueue<PermitsRequest, Result<(), Decision>>;
 
 /// In each shard, the queues by their keys' hashes. None is empty.
 pub(super) struct Queues(Box<[CachePadded<Shard>]>);
@@ -49,7 +49,7 @@ impl Queues {
     }
 }
 
-impl Seats {
+impl Semaphores {
     pub(super) fn queues(&self) -> &Queues {
         self.queues.get().unwrap_or_else(|| {
             let shards = 0..(self.size.capacity() / KEYS_PER_SHARD).clamp(1, MOST_SHARDS);
@@ -74,14 +74,14 @@ impl Seats {
         result
     }
 
-    /// Takes a seat now, or a place in a queue of fewer than `max_waiters`, which is at least 1.
+    /// Takes a permit now, or a place in a queue of fewer than `max_waiters`, which is at least 1.
     pub(super) fn join(
         &self,
-        request: SeatRequest,
+        request: PermitsRequest,
         max_waiters: usize,
         waker: &Waker,
     ) -> Result<Joined, Decision> {
-        let Seat { hash, weight } = request.seat;
+        let Permits { hash, weight } = request.permits;
         self.with_queue(hash, |queue, wakeups| {
             // A later limit has yet to visit this shard.
             let limit = self.limit_of(&request);
@@ -90,7 +90,7 @@ impl Seats {
                 entered(word, weight, limit).or(Some(word | WAITING))
             };
             match self.update(hash, next) {
-                Updated::Stored(..WAITING) => Ok(Joined::Seated(request.seat)),
+                Updated::Stored(..WAITING) => Ok(Joined::Admitted(request.permits)),
                 Updated::Stored(_) if queue.waiting() < max_waiters => {
                     let ticket = new_ticket();
                     queue.join(ticket, request);
@@ -108,16 +108,16 @@ impl Seats {
         &self,
         Queued { request, ticket }: Queued,
         waker: &Waker,
-    ) -> Option<Result<Seat, Decision>> {
-        self.with_queue(request.seat.hash, |queue, wakeups| {
+    ) -> Option<Result<Permits, Decision>> {
+        self.with_queue(request.permits.hash, |queue, wakeups| {
             queue.set_waker(ticket, Some(waker), wakeups);
-            queue.collect(ticket).map(|result| result.map(|()| request.seat))
+            queue.collect(ticket).map(|result| result.map(|()| request.permits))
         })
     }
 
-    /// Takes a waiter out of its queue, with its seat if it had been handed one.
-    pub(super) fn give_up(&self, Queued { request, ticket }: Queued) -> Result<Seat, Decision> {
-        let Seat { hash, weight } = request.seat;
+    /// Takes a waiter out of its queue, with its permit if it had been handed one.
+    pub(super) fn give_up(&self, Queued { request, ticket }: Queued) -> Result<Permits, Decision> {
+        let Permits { hash, weight } = request.permits;
         let result = self.with_queue(hash, |queue, wakeups| {
             if queue.leave(ticket, wakeups).is_some() {
                 self.serve(hash, queue, wakeups);
@@ -125,7 +125,7 @@ impl Seats {
             queue.collect(ticket)
         });
         let late = || Err(refusal(self.word(hash), weight, self.limit_of(&request)));
-        result.unwrap_or_else(late).map(|()| request.seat)
+        result.unwrap_or_else(late).map(|()| request.permits)
     }
 
     #[cold]
@@ -141,8 +141,8 @@ impl Seats {
         for shard in self.queues.get().into_iter().flat_map(|queues| &queues.0) {
             let mut wakeups = Wakeups::default();
             for (&hash, queue) in unpoisoned(shard.lock()).iter_mut() {
-                let never_fits = |(ticket, request): (Ticket, &SeatRequest)| {
-                    let (weight, limit) = (request.seat.weight, self.limit_of(request));
+                let never_fits = |(ticket, request): (Ticket, &PermitsRequest)| {
+                    let (weight, limit) = (request.permits.weight, self.limit_of(request));
                     entered(0, weight, limit)
                         .is_none()
                         .then(|| (ticket, refusal(self.word(hash), weight, limit)))
@@ -155,13 +155,13 @@ impl Seats {
         }
     }
 
-    /// Seats waiters from the front for as long as they fit, and closes the queue once it is empty.
+    /// Admits waiters from the front for as long as they fit, and closes the queue once it is empty.
     fn serve(&self, hash: u64, queue: &mut Queue, wakeups: &mut Wakeups) {
         while let Some((ticket, head)) = queue.head() {
             // The last waiter's CAS also lets newcomers in again.
             let flag = if queue.waiting() == 1 { 0 } else { WAITING };
             let next = |word| {
-                Some(entered(word & !WAITING, head.seat.weight, self.limit_of(head))? | flag)
+                Some(entered(word & !WAITING, head.permits.weight, self.limit_of(head))? | flag)
             };
             let Updated::Stored(_) = self.update(hash, next) else { return };
             queue.end(ticket, Ok(()), wakeups);

@@ -1,4 +1,4 @@
-//! Waiting for a seat, on a blocked thread or in a future.
+//! Waiting for a permit, on a blocked thread or in a future.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::queue::{Joined, Queued};
-use super::seats::SeatRequest;
+use super::semaphores::PermitsRequest;
 use super::{Gate, Permit};
 use crate::algorithm::Outcome;
 use crate::clock::nanos;
@@ -15,7 +15,7 @@ use crate::decision::Decision;
 use crate::limiter::wait::Timer;
 use crate::limiter::wait::{Progress, block_on};
 
-/// A call that waits for a seat under an [`InFlight`](crate::InFlight) limit. Finish it with
+/// A call that waits for a permit under an [`InFlight`](crate::InFlight) limit. Finish it with
 /// [`blocking`](Self::blocking), or with `.await` under the `tokio` or `any-runtime` feature; it
 /// joins its key's queue only then.
 ///
@@ -25,7 +25,7 @@ use crate::limiter::wait::{Progress, block_on};
 ///
 /// # Cancel safety
 ///
-/// Dropping it gives up its place, and any seat that it had been handed goes to the next waiter.
+/// Dropping it gives up its place, and any permit that it had been handed goes to the next waiter.
 ///
 /// # Panics
 ///
@@ -43,13 +43,13 @@ pub struct PermitWait {
 }
 
 enum Stage {
-    New(SeatRequest),
+    New(PermitsRequest),
     Queued(Queued),
     Finished,
 }
 
 impl PermitWait {
-    pub(crate) fn new(gate: Arc<Gate>, request: SeatRequest) -> Self {
+    pub(crate) fn new(gate: Arc<Gate>, request: PermitsRequest) -> Self {
         Self {
             gate,
             stage: Stage::New(request),
@@ -60,13 +60,13 @@ impl PermitWait {
         }
     }
 
-    /// Fails with [`Outcome::Limited`] if it has no seat `patience` after the wait's start.
+    /// Fails with [`Outcome::Limited`] if it has no permit `patience` after the wait's start.
     pub fn within(mut self, patience: Duration) -> Self {
         self.patience = Some(patience);
         self
     }
 
-    /// Blocks this thread until the call has its seat.
+    /// Blocks this thread until the call has its permit.
     pub fn blocking(mut self) -> Result<Permit, Decision> {
         let entered = block_on(|waker| self.advance(waker));
         self.gate.traced(entered)
@@ -81,7 +81,7 @@ impl PermitWait {
     /// Does all that can be done now.
     fn advance(&mut self, waker: &Waker) -> Progress<Result<Permit, Decision>> {
         let gate = &*self.gate;
-        let (seats, clock) = (&gate.seats, &gate.settings.clock);
+        let (semaphores, clock) = (&gate.semaphores, &gate.settings.clock);
         let queued = match std::mem::replace(&mut self.stage, Stage::Finished) {
             Stage::New(request) => {
                 let max_waiters = gate.settings.max_waiters;
@@ -90,14 +90,16 @@ impl PermitWait {
                     Err(refusal) if may_queue && refusal.outcome() == Outcome::Limited => {}
                     result => return Progress::Done(result),
                 }
-                match seats.join(request, max_waiters, waker) {
+                match semaphores.join(request, max_waiters, waker) {
                     Ok(Joined::Queued(queued)) => queued,
-                    Ok(Joined::Seated(seat)) => return Progress::Done(Ok(gate.permit(seat))),
+                    Ok(Joined::Admitted(permits)) => {
+                        return Progress::Done(Ok(gate.permit(permits)));
+                    }
                     Err(refusal) => return Progress::Done(Err(refusal)),
                 }
             }
-            Stage::Queued(queued) => match seats.poll(queued, waker) {
-                Some(result) => return Progress::Done(result.map(|seat| gate.permit(seat))),
+            Stage::Queued(queued) => match semaphores.poll(queued, waker) {
+                Some(result) => return Progress::Done(result.map(|permits| gate.permit(permits))),
                 None => queued,
             },
             Stage::Finished => panic!("a finished `PermitWait` was polled again"),
@@ -112,7 +114,7 @@ impl PermitWait {
             return Progress::Sleep(sleep);
         }
         self.stage = Stage::Finished;
-        Progress::Done(seats.give_up(queued).map(|seat| gate.permit(seat)))
+        Progress::Done(semaphores.give_up(queued).map(|permits| gate.permit(permits)))
     }
 }
 
@@ -134,9 +136,9 @@ impl Future for PermitWait {
 impl Drop for PermitWait {
     fn drop(&mut self) {
         if let Stage::Queued(queued) = self.stage
-            && let Ok(seat) = self.gate.seats.give_up(queued)
+            && let Ok(permits) = self.gate.semaphores.give_up(queued)
         {
-            self.gate.seats.leave(seat);
+            self.gate.semaphores.leave(permits);
         }
     }
 }

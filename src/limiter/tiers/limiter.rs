@@ -67,7 +67,7 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + Hash + Eq + ?Sized> TieredLimiter<K>
         [from, to].into_iter().try_for_each(|name| in_force.tiers.must_have(name, "the"))?;
         let [(engine, old), (_, new)] =
             [from, to].map(|it| self.locate_in(Some(it), key, Purpose::Read));
-        let is_apart = !in_force.tiers.keep_usage && engine.count_of(old) != engine.count_of(new);
+        let is_apart = !in_force.tiers.keep_usage && engine.slot_key(old) != engine.slot_key(new);
         drop(in_force);
         if !engine.plan(new).owner.evicts {
             engine.protect(new.hash);

@@ -11,7 +11,7 @@ use crate::store::table::{Size, Table};
 /// The index of the table of blocks.
 pub(crate) const BLOCKS: usize = 0;
 /// Owns the table for keys that did not fit their own again after a reboot.
-pub(crate) const SPARE_TIER: u32 = TIERS as u32 + 1;
+pub(crate) const OVERFLOW_TIER: u32 = TIERS as u32 + 1;
 
 /// A record has four numbers, its text and a checksum.
 const TEXT_BYTES: usize = 8 * (RECORD_WORDS - 5);
@@ -174,6 +174,6 @@ impl SharedFile {
             to.records_used.set(place as u64 + 1);
         }
         // SeqCst: any ordering would do, since no other process has the new file yet.
-        to.floor.store(from.floor.load(SeqCst), SeqCst);
+        to.watermark.store(from.watermark.load(SeqCst), SeqCst);
     }
 }

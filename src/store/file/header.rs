@@ -151,8 +151,8 @@ pub(super) struct Header {
     /// The id of the policy that a limiter was last given.
     pub own_policy: Checked,
     pub records_used: Checked,
-    /// See `Floor`.
-    pub floor: AtomicU64,
+    /// See `Watermark`.
+    pub watermark: AtomicU64,
     /// Names the file that replaces this one after a reboot.
     pub successor: AtomicU64,
     _unused: [AtomicU64; 5],

@@ -26,7 +26,7 @@ use super::memory::Memory;
 use super::table::{Size, Table};
 use crate::error::{Error, ErrorKind};
 use crate::sync::unpoisoned;
-pub(crate) use catalog::{BLOCKS, PolicyRecord, SPARE_TIER};
+pub(crate) use catalog::{BLOCKS, OVERFLOW_TIER, PolicyRecord};
 use header::{Extent, Header, PAGE};
 pub(crate) use header::{Identity, POLICIES, STRIPES, TABLES};
 pub(crate) use open::IfMissing;
@@ -76,8 +76,8 @@ impl SharedFile {
         self.header().latest_time.raise_to(self.now().min(i64::MAX as u64) >> TIME_SHIFT);
     }
 
-    pub(crate) fn floor(&self) -> &AtomicU64 {
-        &self.header().floor
+    pub(crate) fn watermark(&self) -> &AtomicU64 {
+        &self.header().watermark
     }
 
     pub(crate) fn lowerings(&self) -> &[AtomicU64; STRIPES] {
@@ -150,7 +150,7 @@ impl SharedFile {
     pub(crate) fn flush(self: &Arc<Self>) -> Result<(), Error> {
         let mut levels = Vec::new();
         for index in self.announced_tables().filter(|it| self.has_unflushed_growth(*it)) {
-            levels.extend(self.table(index)?.settled_level().map(|level| (index, level)));
+            levels.extend(self.table(index)?.migrated_level().map(|level| (index, level)));
         }
         self.note_time();
         self.file.sync_data().map_err(|cause| self.io_error("flush", &cause))?;

@@ -70,7 +70,7 @@ impl Table {
     #[inline(always)]
     pub(super) fn level_for(&self, key: u64) -> Option<&Level> {
         let level = self.latest();
-        if level.is_settled() && self.progress().level() == level.number {
+        if level.is_migrated() && self.progress().level() == level.number {
             return Some(level);
         }
         self.help_grow(Some(key))
@@ -80,7 +80,7 @@ impl Table {
     pub(super) fn finish_growing(&self) -> Option<&Level> {
         loop {
             let level = self.help_grow(None)?;
-            if level.is_settled() {
+            if level.is_migrated() {
                 return Some(level);
             }
         }
@@ -105,7 +105,7 @@ impl Table {
     /// Starts the next level, or helps with the move that must end first. False if it cannot grow.
     #[cold]
     pub(super) fn grow(&self, level: &Level) -> bool {
-        if !level.is_settled() {
+        if !level.is_migrated() {
             return true;
         }
         let Some(next) = self.level(level.number + 1) else { return false };
@@ -143,7 +143,7 @@ impl Table {
                 return Some(new);
             }
         }
-        new.settle();
+        new.set_migrated();
         Some(new)
     }
 

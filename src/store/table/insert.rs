@@ -2,14 +2,14 @@
 //!
 //! A slot of the home bucket that has never been used takes one CAS: two inserts of one key pick the
 //! same (T2). Any other is first claimed as pending, and goes live once a second search has found no
-//! twin. That follows Purcell and Harris, "Non-blocking hashtables with open addressing".
+//! duplicate. That follows Purcell and Harris, "Non-blocking hashtables with open addressing".
 
 use std::hint::select_unpredictable;
 
 use super::counters::Write;
 use super::level::{Found, Level, Search};
 use super::slot::{LINE_SLOTS, Snapshot};
-use super::{Caller, Change, Denied, Entry, IS_CROWDED, KEPT, Table, WATCHED_KEY};
+use super::{Caller, Change, Denied, Entry, IS_CROWDED, PINNED, Table, WATCHED_KEY};
 use crate::sync::{Ordering, fence_after_write, hint};
 
 /// The share of slots in debt, in percent, from which a table grows or evicts. Just after growth a
@@ -58,7 +58,7 @@ struct Claim<'a> {
 impl Claim<'_> {
     /// An order that all threads and processes agree on.
     fn order(&self) -> (u64, u64) {
-        (self.table.rank, self.found.seen.word)
+        (self.table.precedence, self.found.seen.word)
     }
 
     fn cancel(&self, key: u64) {
@@ -72,7 +72,7 @@ fn weight_of(seen: &Snapshot<'_>, caller: &impl Caller) -> u64 {
         return caller.weight(seen.entry());
     }
     hint::rarely();
-    if seen.is_vacant() && !seen.is_frozen() { 0 } else { KEPT }
+    if seen.is_vacant() && !seen.is_frozen() { 0 } else { PINNED }
 }
 
 impl Table {
@@ -93,10 +93,10 @@ impl Table {
             write.has_inserted = unused.seen.replace(key, entry);
             return Ok(write.has_inserted.then_some(result));
         }
-        let Some(claim) = self.claim_alone((level, search), key, &write, caller)? else {
+        let Some(claim) = self.claim_unique((level, search), key, &write, caller)? else {
             return Ok(None);
         };
-        // Anew: a twin may have come, recovered and gone since the first decision.
+        // Anew: a duplicate may have come, recovered and gone since the first decision.
         let (change, result) = decide(None);
         let Change::Put(entry) = change else {
             claim.cancel(key);
@@ -122,7 +122,7 @@ impl Table {
             absent => absent,
         };
         let write = self.counters().0.begin_write();
-        match self.claim_alone((level, search), key, &write, &Copier) {
+        match self.claim_unique((level, search), key, &write, &Copier) {
             Ok(Some(claim)) if is_wanted() => claim.found.seen.replace(key, entry),
             Ok(Some(claim)) => {
                 claim.cancel(key);
@@ -141,7 +141,7 @@ impl Table {
 
     /// A pending slot that is the key's only one. `None` if it lost a race.
     #[inline(always)]
-    fn claim_alone<'a, C: Caller>(
+    fn claim_unique<'a, C: Caller>(
         &'a self,
         (level, search): (&'a Level, Search<'a>),
         key: u64,
@@ -157,7 +157,7 @@ impl Table {
             },
         };
         let Some(found) = found else { return Ok(None) };
-        Ok(self.outlast_twins(key, Claim { table: self, level, found }, caller))
+        Ok(self.resolve_duplicates(key, Claim { table: self, level, found }, caller))
     }
 
     /// Whether a small table keeps giving slots to the same keys. Those that recover between their
@@ -225,7 +225,7 @@ impl Table {
         if vacancy.is_none() && caller.evicts_for().is_some() {
             vacancy = self.vacancy(level, key, caller, caller.evicts_for());
         }
-        // A twin may have taken the last slot, or be the very key that was chosen (T6).
+        // A duplicate may have taken the last slot, or be the very key that was chosen (T6).
         let is_absent = matches!(level.search(key, None), Search::Absent { pending: None, .. });
         if !is_absent || !self.is_latest(level) {
             return Ok(None);
@@ -260,7 +260,7 @@ impl Table {
             }
             for (line, slots) in lines {
                 let slots = slots?;
-                let (mut slot, mut least, mut weightless) = (&slots.0[0], KEPT, 0);
+                let (mut slot, mut least, mut weightless) = (&slots.0[0], PINNED, 0);
                 for other in &slots.0 {
                     let weight = weight_of(&other.read_halves(), caller);
                     slot = select_unpredictable(weight < least, other, slot);
@@ -288,7 +288,7 @@ impl Table {
                     // succeeds (T2), so the insert starts again.
                     let found = Found { seen: slot.as_unused(), line };
                     return Some(Vacancy { found, weight: 0 });
-                } else if evicts_for.is_some() && vacancy.weight != KEPT {
+                } else if evicts_for.is_some() && vacancy.weight != PINNED {
                     lightest = Some(vacancy);
                 }
             }
@@ -350,10 +350,10 @@ impl Table {
         Some(Found { seen, ..found })
     }
 
-    /// The second search (T4). A live twin wins. Of two pending slots the first in order goes on,
+    /// The second search (T4). A live duplicate wins. Of two pending slots the first in order goes on,
     /// whoever began it.
     #[inline(always)]
-    fn outlast_twins<'a>(
+    fn resolve_duplicates<'a>(
         &'a self,
         key: u64,
         mut ours: Claim<'a>,
@@ -364,22 +364,22 @@ impl Table {
             // the other's. The same holds between an insert and the start of growth (G4).
             fence_after_write();
             let skipped = Some(ours.found.seen.slot);
-            let mut twin = match ours.level.search(key, skipped) {
+            let mut duplicate = match ours.level.search(key, skipped) {
                 Search::Absent { pending, .. } if ours.table.is_latest(ours.level) => {
                     Ok(pending.map(|found| Claim { found, ..ours }))
                 }
                 _ => Err(()),
             };
-            if let (Ok(None), Some(others)) = (twin, caller.other_tables()) {
-                twin = twin_elsewhere(key, ours.table, others.chain([self]));
+            if let (Ok(None), Some(others)) = (duplicate, caller.other_tables()) {
+                duplicate = duplicate_elsewhere(key, ours.table, others.chain([self]));
             }
-            match twin {
+            match duplicate {
                 Ok(None) => return Some(ours),
-                Ok(Some(twin)) if twin.order() < ours.order() => {
-                    std::mem::replace(&mut ours, twin).cancel(key);
+                Ok(Some(duplicate)) if duplicate.order() < ours.order() => {
+                    std::mem::replace(&mut ours, duplicate).cancel(key);
                 }
-                // If this fails the twin may have gone live, which the next search shows.
-                Ok(Some(twin)) => twin.cancel(key),
+                // If this fails the duplicate may have gone live, which the next search shows.
+                Ok(Some(duplicate)) => duplicate.cancel(key),
                 Err(()) => {
                     ours.cancel(key);
                     #[cfg(feature = "shared")]
@@ -422,7 +422,7 @@ const ABANDONED_AFTER: u64 = 64;
 
 /// A pending slot of the key in any of `tables` but `searched`. It is an error if one has it live.
 #[inline(never)]
-fn twin_elsewhere<'a>(
+fn duplicate_elsewhere<'a>(
     key: u64,
     searched: &Table,
     tables: impl Iterator<Item = &'a Table>,
@@ -446,7 +446,7 @@ impl Caller for Copier {
     const MAY_GROW: bool = false;
 
     fn weight(&self, _: Entry) -> u64 {
-        KEPT
+        PINNED
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) struct Level {
     shift: u32,
     /// Whether this process has seen that the level before has been moved whole. A stale zero only
     /// costs time.
-    is_settled: AtomicU64,
+    is_migrated: AtomicU64,
     marks: Array<AtomicU64>,
     /// The buckets in each shard.
     rows: usize,
@@ -60,7 +60,7 @@ impl Level {
         Some(Self {
             lines: memory.array(2 * number + 2, 2 * buckets)?,
             shift: u64::BITS - TAG_KEY_BITS - size.shard_bits,
-            is_settled: AtomicU64::new((number == 0).into()),
+            is_migrated: AtomicU64::new((number == 0).into()),
             marks: memory.array(2 * number + 3, buckets.div_ceil(MARKS_PER_WORD))?,
             rows,
             number,
@@ -83,14 +83,14 @@ impl Level {
     }
 
     #[inline]
-    pub(super) fn is_settled(&self) -> bool {
+    pub(super) fn is_migrated(&self) -> bool {
         // Acquire: shows the keys that were copied here.
-        self.is_settled.load(Ordering::Acquire) != 0
+        self.is_migrated.load(Ordering::Acquire) != 0
     }
 
-    pub(super) fn settle(&self) {
-        // Release: pairs with `is_settled`.
-        self.is_settled.store(1, Ordering::Release);
+    pub(super) fn set_migrated(&self) {
+        // Release: pairs with `is_migrated`.
+        self.is_migrated.store(1, Ordering::Release);
     }
 
     #[inline]

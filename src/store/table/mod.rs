@@ -40,7 +40,7 @@ use crate::trace::TableLabel;
 pub(crate) use counters::{Counters, Totals};
 pub use insert::WhenFull;
 use level::{Found, Level, Search};
-pub(crate) use numbers::{Plain, Updated};
+pub(crate) use numbers::{Reusable, Updated};
 pub(crate) use size::{KEY_MASK, SHORT_KEY_MASK, Size};
 use size::{LEVELS, MOST_KEYS};
 pub(crate) use slot::{Entry, IDS, Id, Snapshot};
@@ -63,13 +63,13 @@ pub(crate) enum Denied {
 }
 
 /// The weight of an entry that must stay.
-pub(crate) const KEPT: u64 = u64::MAX;
+pub(crate) const PINNED: u64 = u64::MAX;
 
 /// What the table needs to know from whoever updates it.
 pub(crate) trait Caller {
     const MAY_GROW: bool = true;
 
-    /// What taking another key's slot would forget: 0 for nothing, [`KEPT`] if that is not allowed.
+    /// What taking another key's slot would forget: 0 for nothing, [`PINNED`] if that is not allowed.
     fn weight(&self, entry: Entry) -> u64;
 
     /// If a full table may evict, the weight that the newcomer will have.
@@ -111,7 +111,7 @@ pub(crate) struct Table {
     size: Size,
     memory: Memory,
     /// Orders the tables of one limiter.
-    rank: u64,
+    precedence: u64,
     pub label: TableLabel,
 }
 
@@ -122,7 +122,7 @@ impl Table {
     }
 
     /// One with `max_keys` takes and touches all the memory that it will ever use.
-    pub(crate) fn in_memory(size: Size, memory: Memory, rank: u64) -> Result<Self, Error> {
+    pub(crate) fn in_memory(size: Size, memory: Memory, precedence: u64) -> Result<Self, Error> {
         let allocate = || {
             let (status, counters) = (memory.array(0, 3)?, memory.array(1, size.counter_shards())?);
             let (latest, levels) = (AtomicPtr::default(), Default::default());
@@ -133,7 +133,7 @@ impl Table {
                 levels,
                 size,
                 memory,
-                rank,
+                precedence,
                 label: TableLabel::default(),
             };
             let first = table.level(0)?;
@@ -207,7 +207,7 @@ impl Table {
     #[inline(always)]
     pub(crate) fn surely_lacks(&self, key: u64) -> bool {
         let level = self.latest();
-        level.is_settled() && level.home_lines(key)[0].ends_path_of(key)
+        level.is_migrated() && level.home_lines(key)[0].ends_path_of(key)
     }
 
     /// The key's entry.
@@ -219,7 +219,7 @@ impl Table {
     #[inline(never)]
     fn look_up(&self, key: u64) -> Option<Entry> {
         let level = self.latest();
-        if level.is_settled() {
+        if level.is_migrated() {
             let seen = level.home_lines(key)[0].select(|tag| tag.is_for(key)).read();
             if seen.tag.is_for(key) && seen.is_live() && !seen.is_frozen() {
                 return Some(seen.entry());

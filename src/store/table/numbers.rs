@@ -1,17 +1,17 @@
 //! The table as a map from keys to plain numbers, which forgets none that still matters.
 
-use super::{Caller, Change, Entry, IDS, Id, KEPT, Table};
+use super::{Caller, Change, Entry, IDS, Id, PINNED, Table};
 
 const NUMBER: Id = IDS.start;
 
 /// A caller whose entries can be forgotten once the function says of their word that it is spent.
 /// It must stay so until it changes.
-pub(crate) struct Plain<F: Fn(u64) -> bool>(pub F);
+pub(crate) struct Reusable<F: Fn(u64) -> bool>(pub F);
 
-impl<F: Fn(u64) -> bool> Caller for Plain<F> {
+impl<F: Fn(u64) -> bool> Caller for Reusable<F> {
     #[inline]
     fn weight(&self, entry: Entry) -> u64 {
-        if self.0(entry.word) { 0 } else { KEPT }
+        if self.0(entry.word) { 0 } else { PINNED }
     }
 }
 
@@ -31,7 +31,7 @@ impl Table {
 
     /// The same in a table whose numbers never change and are never removed.
     #[inline(always)]
-    pub(crate) fn lasting_number(&self, key: u64) -> Option<u64> {
+    pub(crate) fn permanent_number(&self, key: u64) -> Option<u64> {
         match self.find_at_home(key, NUMBER) {
             Some(seen) => Some(seen.word),
             None => self.look_up(key).map(|entry| entry.word),
@@ -49,7 +49,7 @@ impl Table {
     ) -> Updated {
         // During growth only a charge may go this way (G3), and a number can also fall.
         let level = self.latest();
-        if level.is_settled()
+        if level.is_migrated()
             && let Some(seen) = level.find_at_home(key, NUMBER)
             && let Some(number) = next(seen.word)
             && seen.replace_word(number)
@@ -66,7 +66,7 @@ impl Table {
         is_spent: impl Fn(u64) -> bool,
         next: impl Fn(u64) -> Option<u64>,
     ) -> Updated {
-        let updated = self.update(key, &Plain(is_spent), |entry| {
+        let updated = self.update(key, &Reusable(is_spent), |entry| {
             let before = entry.map_or(0, |entry| entry.word);
             match next(before) {
                 Some(word) => (Change::Put(Entry { id: NUMBER, word }), Updated::Stored(word)),
@@ -85,6 +85,6 @@ impl Table {
     }
 
     pub(crate) fn remove(&self, key: u64) {
-        _ = self.update(key, &Plain(|_| false), |_| (Change::Remove, ()));
+        _ = self.update(key, &Reusable(|_| false), |_| (Change::Remove, ()));
     }
 }

@@ -5,7 +5,7 @@ use super::{Entry, Table};
 
 impl Table {
     /// Ends any growth, and returns the level that then has all the keys.
-    pub(crate) fn settled_level(&self) -> Option<usize> {
+    pub(crate) fn migrated_level(&self) -> Option<usize> {
         self.finish_growing().map(|level| level.number)
     }
 

@@ -71,7 +71,7 @@ impl Slot {
     #[inline]
     pub(super) fn tag(&self) -> Tag {
         // Relaxed: a slot that is picked by its tag is read again, and a search that must miss no
-        // twin follows a fence.
+        // duplicate follows a fence.
         Tag(self.0.load_half(0, Ordering::Relaxed))
     }
 

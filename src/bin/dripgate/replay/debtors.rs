@@ -7,18 +7,18 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use crate::clients::{ClientId, PerClient};
 
-/// Seats keys as a table would, and adds a seat only when every one holds a key in debt.
+/// Gives keys slots as a table would, and adds a slot only when every one holds a key in debt.
 #[derive(Default)]
 pub struct Debtors {
-    /// Zero for a client without a seat.
+    /// Zero for a client without a slot.
     recovers_at: PerClient,
     /// Newcomers mostly recover in the order that they came, which spares them the heap.
-    in_order: VecDeque<Seat>,
-    others: BinaryHeap<Reverse<Seat>>,
+    in_order: VecDeque<Slot>,
+    others: BinaryHeap<Reverse<Slot>>,
 }
 
 /// A client, under a time no later than its recovery.
-type Seat = (u64, ClientId);
+type Slot = (u64, ClientId);
 
 impl Debtors {
     pub fn record(&mut self, client: ClientId, now: u64, reset_after: u64) {
@@ -26,10 +26,10 @@ impl Debtors {
             return;
         }
         let recovers_at = self.recovers_at.get_mut(client);
-        let is_seated = *recovers_at > 0;
+        let has_slot = *recovers_at > 0;
         // An early eviction shortens a debt that a larger table would have kept.
         *recovers_at = now.saturating_add(reset_after).max(*recovers_at);
-        if is_seated {
+        if has_slot {
             return;
         }
         let newcomer = (*recovers_at, client);
@@ -41,7 +41,7 @@ impl Debtors {
         }
     }
 
-    /// Unseats a client that has recovered, if there is one.
+    /// Frees the slot of a client that has recovered, if there is one.
     fn vacate_one(&mut self, now: u64) {
         while let Some((_, holder)) = self.pop_due(now) {
             let recovers_at = self.recovers_at.get_mut(holder);
@@ -53,12 +53,12 @@ impl Debtors {
         }
     }
 
-    fn pop_due(&mut self, now: u64) -> Option<Seat> {
+    fn pop_due(&mut self, now: u64) -> Option<Slot> {
         if self.in_order.front().is_some_and(|first| first.0 <= now) {
             return self.in_order.pop_front();
         }
         self.others.peek().filter(|Reverse(first)| first.0 <= now)?;
-        self.others.pop().map(|Reverse(seat)| seat)
+        self.others.pop().map(|Reverse(slot)| slot)
     }
 
     pub fn peak(&self) -> usize {

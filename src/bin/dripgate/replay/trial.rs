@@ -79,7 +79,7 @@ impl Trial {
             *self.refusals.get_mut(client) += 1;
             self.impossible += u64::from(decision.outcome() == Outcome::Impossible);
             if decision.outcome() == Outcome::TableFull {
-                // A larger table would have seated it, for this long at most.
+                // A larger table would have given it a slot, for this long at most.
                 self.debtors.record(client, time, longest_debt(policy));
             }
         }

@@ -13,7 +13,7 @@ use crate::decision::Decision;
 use crate::fleet::redis::connection::{MOST_LIMITS, Undecided};
 use crate::fleet::redis::wire::Operation;
 use crate::limiter::Verdict;
-use crate::limiter::listing::{LimitCost, Listing};
+use crate::limiter::group_rules::{LimitCost, Listing};
 use crate::policy::{Algorithm, Policy};
 
 /// One key of one Redis limiter, as a member of [`check_all`] or [`acquire_all`].

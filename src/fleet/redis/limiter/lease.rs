@@ -117,7 +117,7 @@ pub(super) struct Lease<'a> {
 impl Lease<'_> {
     #[inline(always)]
     pub(super) fn now(self) -> u64 {
-        self.leases.clock.glance().saturating_sub(self.leases.origin)
+        self.leases.clock.now_unfenced().saturating_sub(self.leases.origin)
     }
 
     #[inline(always)]

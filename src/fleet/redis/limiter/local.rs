@@ -12,7 +12,7 @@ use crate::algorithm::Request;
 pub(super) use crate::algorithm::ledger::Ticket;
 use crate::clock::nanos;
 use crate::decision::Decision;
-pub(super) use crate::engine::OWN_POLICY_TIER;
+pub(super) use crate::engine::PER_KEY_TIER;
 pub(super) use crate::engine::wait_queue::{WaitQueue, Wakeups, new_ticket};
 use crate::engine::{Call, Choice, Engine, Key};
 use crate::error::Error;
@@ -81,7 +81,7 @@ impl Local {
         Plan {
             policy,
             is_given: true,
-            tier: self.has_tiers.then(|| OWN_POLICY_TIER.into()),
+            tier: self.has_tiers.then(|| PER_KEY_TIER.into()),
             is_per_tier: self.has_tiers && default_tier().owner.is_separate,
             block_when_limited: self.block_when_limited,
         }

@@ -8,7 +8,7 @@ use super::lease::Stock;
 use crate::algorithm::Figures;
 use crate::decision::Decision;
 use crate::fleet::redis::wire::{Operation, ScriptAction};
-use crate::limiter::listing::Correction;
+use crate::limiter::group_rules::Correction;
 use crate::policy::Algorithm;
 
 /// One limit's part of a receipt.

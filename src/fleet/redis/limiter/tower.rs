@@ -20,7 +20,7 @@ use crate::http::decide::backend::{
 };
 use crate::http::response::status::{LimitStatus, shown};
 use crate::http::{KeyedLimiter, Rule};
-use crate::limiter::listing::{LimitCost, Listing};
+use crate::limiter::group_rules::{LimitCost, Listing};
 use crate::policy::Algorithm;
 
 fn key_limit<K: StableKey + Hash + ?Sized>(

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::KeyLimit;
 use crate::error::Error;
 use crate::fleet::redis::connection::WhenOverloaded;
-use crate::fleet::redis::limiter::local::OWN_POLICY_TIER;
+use crate::fleet::redis::limiter::local::PER_KEY_TIER;
 use crate::fleet::redis::wire::names::turns_name;
 use crate::fleet::redis::wire::{
     CallOptions, Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy,
@@ -76,7 +76,7 @@ impl KeyLimit {
         let Some(script_policy) = ScriptPolicy::of_shape(shape) else { return Vec::new() };
         let known = self.context.known_shapes.load();
         let tiers = known.get(shape).into_iter().flatten().map(|tier| &**tier);
-        let tiers: BTreeSet<_> = tiers.chain(self.tier().map(|_| OWN_POLICY_TIER)).collect();
+        let tiers: BTreeSet<_> = tiers.chain(self.tier().map(|_| PER_KEY_TIER)).collect();
         let send = |tier| {
             let mut call = ScriptCall { slot: self.slot(), limits: Vec::new() };
             call.push(self.name(tier, shape), script_policy, action, CallOptions::default());

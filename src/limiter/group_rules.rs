@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use hashbrown::HashMap;
 
-use crate::algorithm::{Patience, Request};
+use crate::algorithm::{MaxDelay, Request};
 
 /// In a group up to this long, comparing every pair is as quick as a map, and allocates nothing.
 pub(super) const SHORT_GROUP: usize = 32;
@@ -88,7 +88,7 @@ impl LimitCost {
     #[inline]
     pub(crate) fn request(&self, may_be_leaky: impl FnOnce() -> bool) -> Request {
         match self.queues && may_be_leaky() {
-            true => Request::Reserve { cost: self.cost, patience: Patience::Queue },
+            true => Request::Reserve { cost: self.cost, max_delay: MaxDelay::Queue },
             false => Request::check(self.cost),
         }
     }

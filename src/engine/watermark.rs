@@ -13,13 +13,13 @@ use crate::policy::range::CALENDAR_COUNT_BITS;
 /// The Unix time at which that window ended. Relaxed: it is raised before a slot is taken, and the
 /// slot carries it to whoever then misses the key.
 #[derive(Default)]
-pub(crate) struct Floor {
+pub(crate) struct Watermark {
     own: AtomicU64,
     #[cfg(feature = "shared")]
     file: Option<std::sync::Arc<crate::store::file::SharedFile>>,
 }
 
-impl Floor {
+impl Watermark {
     #[cfg(feature = "shared")]
     pub(super) fn in_file(file: std::sync::Arc<crate::store::file::SharedFile>) -> Self {
         Self { file: Some(file), ..Self::default() }
@@ -29,7 +29,7 @@ impl Floor {
     fn word(&self) -> &AtomicU64 {
         #[cfg(feature = "shared")]
         if let Some(file) = &self.file {
-            return file.floor();
+            return file.watermark();
         }
         &self.own
     }

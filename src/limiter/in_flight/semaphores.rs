@@ -21,7 +21,7 @@ pub(super) const WAITING: u64 = 1 << 62;
 /// The most that a key can have in flight, whatever the limit.
 const MOST: u64 = WAITING - 1;
 
-pub(super) struct Seats {
+pub(super) struct Semaphores {
     pub table: Table,
     limit: AtomicU64,
     pub size: Size,
@@ -31,15 +31,15 @@ pub(super) struct Seats {
 
 /// What a permit holds.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct Permits {
     pub hash: u64,
     pub weight: u64,
 }
 
-/// A seat that is asked for, under the limiter's own limit unless the call has another.
+/// A permit that is asked for, under the limiter's own limit unless the call has another.
 #[derive(Clone, Copy)]
-pub(crate) struct SeatRequest {
-    pub seat: Seat,
+pub(crate) struct PermitsRequest {
+    pub permits: Permits,
     pub limit: Option<u64>,
 }
 
@@ -61,9 +61,9 @@ pub(super) fn refusal(word: u64, weight: u64, limit: u64) -> Decision {
     Decision::new(outcome, Figures { limit, used: word & MOST, remaining, ..Figures::default() })
 }
 
-impl Seats {
+impl Semaphores {
     pub(super) fn new(limit: u64, size: Size) -> Result<Self, Error> {
-        let seats = Self {
+        let semaphores = Self {
             table: Table::new(size)?,
             limit: AtomicU64::new(limit),
             size,
@@ -71,9 +71,9 @@ impl Seats {
         };
         if cfg!(dripgate_loom) {
             // loom does not see a `OnceBox`, so it would take the queues for a data race later.
-            seats.queues();
+            semaphores.queues();
         }
-        Ok(seats)
+        Ok(semaphores)
     }
 
     #[inline(always)]
@@ -83,7 +83,7 @@ impl Seats {
     }
 
     #[inline(always)]
-    pub(super) fn limit_of(&self, request: &SeatRequest) -> u64 {
+    pub(super) fn limit_of(&self, request: &PermitsRequest) -> u64 {
         request.limit.unwrap_or_else(|| self.limit())
     }
 
@@ -100,13 +100,13 @@ impl Seats {
     }
 
     #[inline(always)]
-    pub(super) fn enter(&self, request: SeatRequest) -> Result<Seat, Decision> {
-        let Seat { hash, weight } = request.seat;
+    pub(super) fn enter(&self, request: PermitsRequest) -> Result<Permits, Decision> {
+        let Permits { hash, weight } = request.permits;
         loop {
             let limit = self.limit_of(&request);
             // An admission needs a limit that is no older than its word.
             match self.update(hash, |word| entered(word, weight, self.limit_of(&request))) {
-                Updated::Stored(_) => return Ok(request.seat),
+                Updated::Stored(_) => return Ok(request.permits),
                 // A refusal has no CAS to confirm its word, so the limit must be the same around it.
                 Updated::Kept(word) if entered(word, weight, limit).is_none() => {
                     if self.limit_of(&request) == limit {
@@ -120,7 +120,7 @@ impl Seats {
     }
 
     #[inline]
-    pub(super) fn leave(&self, Seat { hash, weight }: Seat) {
+    pub(super) fn leave(&self, Permits { hash, weight }: Permits) {
         if let Updated::Stored(WAITING..) = self.update(hash, |word| word.checked_sub(weight)) {
             self.serve_key(hash);
         }
