@@ -150,10 +150,11 @@ impl Engine {
         {
             return None;
         }
-        // A change is like a call: a debt that only the faster rate allowed is paid at that.
+        // A change is like a call: a debt that only the larger burst allowed is paid at the old rate.
+        // What lies beyond that burst is waiters' turns, which must follow the new one.
         let stays = new.is_bucket()
             && found.plan.is_faster_than(&new)
-            && found.used() > new.params.capacity;
+            && found.used().min(found.plan.params.capacity) > new.params.capacity;
         let permanent = || {
             let owner = crate::store::Owner { evicts: new.owner.evicts, ..found.plan.owner };
             Some(self.plan_of_owner(found.plan.policy, owner, found.plan.pool)).filter(|it| {

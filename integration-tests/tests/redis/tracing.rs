@@ -27,7 +27,8 @@ impl io::Write for ThisThread {
 async fn each_refusal_block_and_outage_is_reported_once() {
     // With only one subscriber, `tracing` lets another test's thread turn an event off for all.
     let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
-    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+    let subscriber =
+        tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::DEBUG);
     let _guard = tracing::subscriber::set_default(subscriber.with_writer(|| ThisThread).finish());
     let (server, _, store) = start().await;
     let api = limiter(&store, "api", "1/h");
