@@ -244,15 +244,16 @@ impl Engine {
         let mut ahead = 0;
         queue.forecast_turns(wakeups, |waiter| {
             let plan = self.plan(waiter.key);
-            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Requeued)?;
+            (plan.salt == account.plan.salt).then_some(())?;
             let bucket = BucketGauge::new(&account.plan.limited_as(&plan).params, 0, now);
             let turn = ledger.waiters_turn(ahead, waiter.cost, &bucket);
             // Under a faster policy of its own it may yet be in time.
             let deadline =
                 if plan.is_faster_than(&account.plan) { u64::MAX } else { waiter.deadline };
-            within_deadline(turn.map(|turn| turn.max(account.blocked_until)), deadline, now)
-                .inspect(|_| ahead += i128::from(waiter.cost))
-                .map_err(Ended::Refused)
+            let turn =
+                within_deadline(turn.map(|turn| turn.max(account.blocked_until)), deadline, now)
+                    .inspect(|_| ahead += i128::from(waiter.cost));
+            Some(turn)
         });
     }
 }

@@ -105,22 +105,21 @@ impl Queue {
         turn.is_ok()
     }
 
-    /// Gives each waiter in order the turn that `forecast` finds for it, or ends its wait.
+    /// Gives each waiter in order the turn that `forecast` finds for it, or its refusal. If it finds
+    /// neither, the waiter belongs in another queue.
     pub(super) fn forecast_turns(
         &mut self,
         wakeups: &mut Wakeups,
-        mut forecast: impl FnMut(&Waiter) -> Result<u64, Ended>,
+        mut forecast: impl FnMut(&Waiter) -> Option<Result<u64, Decision>>,
     ) {
-        let turns: Vec<_> = self
-            .waiters
-            .iter()
-            .map(|(ticket, it)| (ticket, forecast(it).map_err(Box::new)))
-            .collect();
+        let turns: Vec<_> =
+            self.waiters.iter().map(|(ticket, it)| (ticket, forecast(it))).collect();
         for (ticket, turn) in turns {
             match (turn, self.waiters.get_mut(ticket)) {
-                (Ok(turn), Some(waiter)) => waiter.turn = turn,
-                (Err(ended), _) => self.end(ticket, *ended, wakeups),
-                (Ok(_), None) => {}
+                (Some(Ok(turn)), Some(waiter)) => waiter.turn = turn,
+                (Some(Err(refusal)), _) => self.end(ticket, Ended::Refused(refusal), wakeups),
+                (None, _) => self.end(ticket, Ended::Requeued, wakeups),
+                (Some(Ok(_)), None) => {}
             }
         }
         self.forecast_is_stale = false;

@@ -192,10 +192,11 @@ impl Engine {
         };
         queue.forecast_turns(wakeups, |waiter| {
             let plan = self.plan(waiter.key);
-            (plan.salt == account.plan.salt).then_some(()).ok_or(Ended::Requeued)?;
-            self.extend_forecast(account, (&mut forecast, ahead), &plan, waiter)
-                .inspect(|_| ahead += i128::from(waiter.cost))
-                .map_err(Ended::Refused)
+            (plan.salt == account.plan.salt).then_some(())?;
+            let turn = self
+                .extend_forecast(account, (&mut forecast, ahead), &plan, waiter)
+                .inspect(|_| ahead += i128::from(waiter.cost));
+            Some(turn)
         });
         queue.forecast = Some(forecast);
         account.queue = Some(queue);
