@@ -405,14 +405,17 @@ impl Engine {
         let Target { cell, table, id, version, .. } = *target;
         (id != NO_ID).then_some(())?;
         let (params, evicts, time) = (target.params(), cell.head().evicts(), Time::of(at));
-        let now = Cell::new(0);
+        // Read while the key's line is on its way. It serves only a new key's first decision: a
+        // word can be later than it, and a second decision must follow the look for a twin (T4).
+        let (now, mut early) = (Cell::new(0), Some(self.read(time)));
         let updater = Updater { engine: self, table, id, params, evicts, version, cost, now };
         let updated = table.update(
             target.count_of(hash),
             &updater,
             #[inline(always)]
             |entry| {
-                let now = self.read(time);
+                let early = early.take().filter(|_| entry.is_none());
+                let now = if let Some(early) = early { early } else { self.read(time) };
                 updater.now.set(now);
                 let state = match entry {
                     None => self.floor.new_state(&params, now),
@@ -425,6 +428,7 @@ impl Engine {
                     }
                     (outcome, None) => {
                         let stands = outcome == Outcome::Limited
+                            && early.is_none()
                             && time.confirms_refusal(&params, state, now, cost)
                             && self.starts_no_block(target);
                         (Change::None, stands.then_some((outcome, state)))

@@ -204,6 +204,7 @@ impl Engine {
     }
 
     /// Whether a tier with a name of this hash is defined.
+    #[cfg(feature = "tracing")]
     pub(crate) fn has_tier(&self, named: u64) -> bool {
         self.directory.as_ref().is_some_and(|it| it.names.number(named).is_some())
     }

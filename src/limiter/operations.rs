@@ -27,7 +27,7 @@ macro_rules! operations {
         /// long, and dates the charge `s` early, so a key can get `s` of refill twice after
         /// idling. It never rewinds a key. A time in the future admits early, and can take the
         /// slot of any key that will have recovered by then.
-        #[inline]
+        #[inline(always)]
         pub fn check_at(
             &self,
             $($key: $key_type,)?

@@ -195,6 +195,17 @@ impl Table {
         key: u64,
         caller: &C,
     ) -> Result<Option<Vacancy<'a>>, Denied> {
+        // What `vacancy` would choose under churn, in far fewer steps.
+        let [home, other] = level.home_lines(key);
+        if !home.has_unused() && !other.has_unused() && !self.is_crowded() {
+            let seen = home.0[0].read_halves();
+            if weight_of(&seen, caller) == 0 {
+                return Ok(Some(Vacancy {
+                    found: Found { seen, line: level.home(key) },
+                    weight: 0,
+                }));
+            }
+        }
         let can_grow = self.size.rows(level.number + 1).is_some();
         let vacancy = self.vacancy(level, key, caller, caller.evicts_for().filter(|_| !can_grow));
         match vacancy {
@@ -392,6 +403,7 @@ impl Table {
         }
     }
 
+    #[inline]
     fn is_crowded(&self) -> bool {
         // Relaxed, here and below: it only says how far a search for a slot goes.
         self.status[IS_CROWDED].load(Ordering::Relaxed) != 0

@@ -1,7 +1,7 @@
 //! One array of a table: where in it a key can be, and the search for it.
 
 use super::size::Size;
-use super::slot::{Id, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
+use super::slot::{Id, LINE_SLOTS, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
 use crate::store::array::Array;
 use crate::store::memory::Memory;
 use crate::sync::{AtomicU64, Ordering, hint};
@@ -203,15 +203,29 @@ impl Level {
         skipped: Option<&Slot>,
         pending: &mut Option<Found<'a>>,
     ) -> Option<Search<'a>> {
-        for line in [first, first ^ 1] {
-            let slots = self.lines.get(line)?;
-            // Each is loaded once, so that no slot is both missed as the key's and passed as used.
-            let tags = slots.tags();
-            for (slot, tag) in slots.0.iter().zip(tags) {
-                if !tag.is_for(key) || skipped.is_some_and(|it| std::ptr::eq(it, slot)) {
-                    continue;
-                }
-                let found = Found { seen: slot.read(), line };
+        if let ended @ Some(_) = self.search_line(key, (first, is_home), skipped, pending) {
+            return ended;
+        }
+        self.search_line(key, (first ^ 1, is_home), skipped, pending)
+    }
+
+    #[inline(always)]
+    fn search_line<'a>(
+        &'a self,
+        key: u64,
+        (line, is_home): (usize, bool),
+        skipped: Option<&Slot>,
+        pending: &mut Option<Found<'a>>,
+    ) -> Option<Search<'a>> {
+        let slots = self.lines.get(line)?;
+        // Each is loaded once, so that no slot is both missed as the key's and passed as used.
+        let (tags, skipped) = (slots.tags(), skipped.map_or(std::ptr::null(), std::ptr::from_ref));
+        let is_ours =
+            |index: usize| tags[index].is_for(key) && !std::ptr::eq(skipped, &slots.0[index]);
+        // The compiler unrolls this test, and not the loop.
+        if (0..LINE_SLOTS).any(is_ours) {
+            for index in (0..LINE_SLOTS).filter(|index| is_ours(*index)) {
+                let found = Found { seen: slots.0[index].read(), line };
                 if found.seen.is_frozen() {
                     return Some(Search::Frozen);
                 } else if found.seen.tag.is_for(key) && found.seen.is_live() {
@@ -220,13 +234,10 @@ impl Level {
                     *pending = pending.or(Some(found));
                 }
             }
-            // No key lies past a slot that has never been used (T2).
-            if let Some(slot) = slots.first_unused(tags) {
-                let unused = is_home.then_some(Found { seen: slot.as_unused(), line });
-                return Some(Search::Absent { pending: *pending, unused });
-            }
         }
-        None
+        // No key lies past a slot that has never been used (T2).
+        let unused = Found { seen: slots.first_unused(tags)?.as_unused(), line };
+        Some(Search::Absent { pending: *pending, unused: is_home.then_some(unused) })
     }
 
     #[inline]
