@@ -31,7 +31,7 @@ pub(crate) struct Plan {
 impl Plan {
     /// What the store knows the key's count by.
     #[inline(always)]
-    pub(crate) fn count_of(&self, hash: u64) -> u64 {
+    pub(crate) fn slot_key(&self, hash: u64) -> u64 {
         (hash ^ self.salt) & KEY_MASK
     }
 
@@ -52,6 +52,13 @@ impl Plan {
     pub(super) fn reads_as(&self, other: &Self) -> bool {
         let layout = |plan: &Self| (plan.params.scale, plan.params.unit, plan.owner);
         self.id == other.id && (self.id != NO_ID || layout(self) == layout(other))
+    }
+
+    /// Whether they have one shape. Only in a damaged file do the salts alone not tell.
+    pub(super) fn has_shape_of(&self, other: &Self) -> bool {
+        self.salt == other.salt
+            && (self.params.algorithm == other.params.algorithm
+                || self.is_bucket() && other.is_bucket())
     }
 
     /// For buckets.
@@ -101,8 +108,8 @@ impl PlanCell {
     }
 
     #[inline(always)]
-    pub(super) fn head(&self) -> Head {
-        Head(self.word(0))
+    pub(super) fn head(&self) -> PlanHeader {
+        PlanHeader(self.word(0))
     }
 
     /// `algorithm` decides as the plan's does. As a constant, it spares a check the others.
@@ -171,9 +178,9 @@ impl PlanCell {
 
 /// A plan's algorithm, flags, id and pool.
 #[derive(Clone, Copy)]
-pub(super) struct Head(u64);
+pub(super) struct PlanHeader(u64);
 
-impl Head {
+impl PlanHeader {
     #[inline(always)]
     pub(super) fn algorithm(self) -> Algorithm {
         Algorithm::from_code(self.0 & 0xFF)
