@@ -310,7 +310,7 @@ impl Engine {
             }
         };
         let (table, id) = (self.store.first.table()?, cell.head().id());
-        Some(Target { cell, table, algorithm, burst, id, is_plain: true, version })
+        Some(Target { cell, table, algorithm, burst, id, is_plain: cell.salt() == 0, version })
     }
 
     #[inline(always)]
@@ -405,17 +405,15 @@ impl Engine {
         let Target { cell, table, id, version, .. } = *target;
         (id != NO_ID).then_some(())?;
         let (params, evicts, time) = (target.params(), cell.head().evicts(), Time::of(at));
-        // Read while the key's line is on its way. It serves only a new key's first decision: a
-        // word can be later than it, and a second decision must follow the look for a twin (T4).
-        let (now, mut early) = (Cell::new(0), Some(self.read(time)));
+        let now = Cell::new(0);
         let updater = Updater { engine: self, table, id, params, evicts, version, cost, now };
         let updated = table.update(
             target.slot_key(hash),
             &updater,
             #[inline(always)]
             |entry| {
-                let early = early.take().filter(|_| entry.is_none());
-                let now = if let Some(early) = early { early } else { self.read(time) };
+                // After the search: a CAS proves nothing about the time before that.
+                let now = self.read(time);
                 updater.now.set(now);
                 let state = match entry {
                     None => self.watermark.new_state(&params, now),
@@ -428,7 +426,6 @@ impl Engine {
                     }
                     (outcome, None) => {
                         let stands = outcome == Outcome::Limited
-                            && early.is_none()
                             && time.confirms_refusal(&params, state, now, cost)
                             && self.starts_no_block(target);
                         (Change::None, stands.then_some((outcome, state)))

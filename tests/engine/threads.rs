@@ -84,3 +84,36 @@ fn the_system_clock_admits_the_burst_and_is_near_unix_time() {
         assert!(limiter.now().abs_diff(unix) < Duration::from_secs(3_600), "{text}");
     }
 }
+
+#[test]
+fn a_new_key_that_stalls_after_reading_the_clock_is_not_charged_in_the_past() {
+    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+    use std::sync::{Arc, OnceLock};
+    use std::time::Duration;
+
+    for stalled_reading in 0..2 {
+        let shared =
+            Arc::new((OnceLock::<dripgate::Limiter<str>>::new(), [0; 2].map(AtomicU64::new)));
+        let of_clock = Arc::downgrade(&shared);
+        let clock = dripgate::Clock::from_fn(move || {
+            let shared = of_clock.upgrade().unwrap();
+            let (limiter, [readings, millis]) = &*shared;
+            let now = Duration::from_millis(millis.load(SeqCst));
+            // What other threads could do during the stall.
+            if let Some(limiter) = limiter.get()
+                && readings.fetch_add(1, SeqCst) == stalled_reading
+            {
+                millis.store(500, SeqCst);
+                assert!(limiter.check("key").is_allowed());
+                limiter.reset("key");
+            }
+            now
+        });
+        let builder = dripgate::Limiter::builder("1/s".parse().unwrap()).clock(clock);
+        let limiter = builder.build().unwrap();
+        let limiter = shared.0.get_or_init(|| limiter);
+        assert!(limiter.check("key").is_allowed());
+        shared.1[0].store(2, SeqCst);
+        assert_eq!(limiter.peek("key").retry_after(), Some(Duration::from_secs(1)));
+    }
+}

@@ -211,3 +211,16 @@ fn a_lockout_holds_across_workers() {
         assert_eq!(check(&workers[0]).outcome(), Outcome::Blocked);
     }
 }
+
+#[test]
+fn a_tool_charges_the_default_tiers_own_count() {
+    let host = Host::new();
+    let mut tiers = Tiers::new("free", policy("5/h"));
+    tiers.set_keep_usage(false);
+    let server = TieredLimiter::<str>::builder(tiers).shared(host.path()).build().unwrap();
+    assert!(server.check_n(KEY, 4).is_allowed());
+
+    let tool = Limiter::<str>::open(host.path()).unwrap();
+    assert_eq!([0; 2].map(|_| tool.check(KEY).is_allowed()), [true, false]);
+    assert_eq!(server.peek(KEY).used(), 5);
+}
