@@ -163,3 +163,25 @@ fn a_queue_that_never_empties_follows_a_change_of_rate() {
         assert!(served.abs_diff(due) <= 1, "{text}: {served}");
     }
 }
+
+#[test]
+fn a_lower_rate_holds_back_the_waiter_that_has_its_turn() {
+    let host = Host::new();
+    let worker = host.worker("100/s");
+    assert!(worker.check_n(KEY, 100).is_allowed());
+    let mut waiters = queue(&worker, 1, 100);
+    worker.set_policy("1/s burst 100".parse().unwrap()).unwrap();
+    host.pass(99_000);
+    assert_eq!(gone(&mut waiters), 0);
+    host.pass(1_000);
+    assert_eq!(gone(&mut waiters), 1);
+}
+
+#[test]
+fn a_cancelled_turn_comes_back_at_the_next_call_once_no_other_lies_behind_it() {
+    let host = Host::new();
+    let workers = [host.worker("100/min"), host.worker("100/min")];
+    assert!(workers[0].check_n(KEY, 100).is_allowed());
+    drop(workers.each_ref().map(|it| queue(it, 1, 50)));
+    assert_eq!(workers[0].peek(KEY).used(), 100);
+}

@@ -68,6 +68,10 @@ impl Engine {
         mut call: Call,
         wakeups: &mut Wakeups,
     ) -> Result<Admitted, Stop> {
+        #[cfg(feature = "shared")]
+        if self.is_shared() {
+            self.return_spare_turns(account);
+        }
         let had_turns = account.has_turns();
         if account.has_waiters() && !plan.is_bucket() {
             // Read before they are served, or the charge could land after a turn that they missed.

@@ -21,6 +21,7 @@ use crate::engine::shared::Lowered;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::{Reading, Stop};
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
+use crate::policy::{Algorithm, Policy};
 use crate::store::table::Change;
 
 /// One charge to a bucket for a turn to come.
@@ -38,6 +39,8 @@ struct HeldTurn {
     cost: u64,
     due: u64,
     serial: Serial,
+    /// The one that it was taken under.
+    policy: Policy,
 }
 
 #[derive(Default)]
@@ -205,7 +208,7 @@ impl Engine {
         account.layers().close(serial);
         account.opener.kept(serial);
         // The rest of a cost above the burst had refilled by its turn.
-        let is_paced = record.policy.algorithm() == crate::policy::Algorithm::LeakyBucket;
+        let is_paced = record.policy.algorithm() == Algorithm::LeakyBucket;
         let cost = if is_paced { record.cost } else { record.cost.min(record.policy.burst()) };
         let record = ChargeRecord { cost, ..*record };
         if tokens > 0 && serial > owed_above {
@@ -220,7 +223,7 @@ impl Engine {
             return;
         }
         let Some(word) = self.read_shared_word(account) else { return };
-        let Some(HeldTurn { pieces, cost, due, serial }) = account.shared().take(ticket) else {
+        let Some(HeldTurn { pieces, cost, due, serial, .. }) = account.shared().take(ticket) else {
             return;
         };
         let SharedAccount { exact_above, owed_above, .. } = *account.shared();
@@ -235,7 +238,7 @@ impl Engine {
     }
 
     /// Takes the spare turns that no other lies behind off the word.
-    fn return_spare_turns(&self, account: &mut Account) {
+    pub(super) fn return_spare_turns(&self, account: &mut Account) {
         while !account.shared().spare.is_empty()
             && let Some(word) = self.read_shared_word(account)
             && let Some(last) = account.shared().spare.last_entry()
@@ -293,7 +296,7 @@ impl Engine {
         }
         let (due, serial) =
             (pieces.last().map_or(0, |piece| piece.due), account.layers().push(units));
-        Ok(Ok((HeldTurn { pieces, cost, due, serial }, decision)))
+        Ok(Ok((HeldTurn { pieces, cost, due, serial, policy: plan.policy }, decision)))
     }
 
     /// A reservation with a receipt.
@@ -421,7 +424,12 @@ impl Engine {
         let waiter =
             account.queue.as_mut().and_then(|queue| queue.waiters.get_mut(ticket).copied());
         let Waiter { cost, deadline, .. } = waiter.ok_or(None)?;
-        if let Some(due) = account.shared().turns.get(&ticket).map(|turn| turn.due) {
+        let held = account.shared().turns.get(&ticket).map(|turn| (turn.due, turn.policy));
+        if held.is_some_and(|(due, policy)| due > word.now && policy != plan.policy) {
+            // Its policy has changed, and the new one may not allow that turn.
+            self.close_turn(account, ticket, u64::MAX);
+            return Err(None);
+        } else if let Some((due, _)) = held {
             if plan.is_faster_than(&word.plan) {
                 let convert = Call::with(Effect::Convert, Request::check(0));
                 let converted = self.decide_locked(account, plan, convert, &mut Wakeups::default());
