@@ -41,7 +41,7 @@ without "a second look at a refusal's slot (T1)" table::a_refusal_races_reuse en
 without 'a tombstone (T2)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
     store/table/slot.rs 'self.swap(TOMBSTONE)' 'self.swap([0, 0])'
 without 'the count of keys past a bucket (T3)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
-    store/table/level.rs '!self.has_overflowed(first / 2)' 'true'
+    store/table/level.rs '!self.has_overflowed(home / 2)' 'true'
 without 'the second search (T4)' table::first_calls_pick_different_slots store/table/insert.rs \
     'self.resolve_duplicates(key, Claim { table: self, level, found }, caller)' \
     'Some(Claim { table: self, level, found })'
@@ -76,7 +76,7 @@ without 'a level that is still the latest after a claim (G4)' growth::an_insert_
     store/table/insert.rs 'ours.table.is_latest(ours.level)' 'true'
 
 # Plans and their ids
-without "a check's second load of the version (P1)" conversion::a_check_stalls_while_its_id_is_reused \
+without "a check's second load of the version (P1)" tiers::a_check_stalls_while_its_plan_is_rewritten \
     engine/check.rs 'self.is_current(target.version)' 'true' 'fn attempt('
 without 'the same after reading a record (P1)' conversion::a_record_is_read_while_its_id_is_reused \
     engine/word.rs 'self.is_current(plan.version)' 'true' 'fn reading_of('

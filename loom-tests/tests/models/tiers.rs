@@ -83,6 +83,20 @@ fn a_tiers_policy_changes_while_its_key_calls() {
         .must_be_serializable();
 }
 
+/// The first update keeps the plan's id and moves it to its other cell. The second rewrites the cell
+/// that the check has begun to read, while the word still has that id.
+#[test]
+fn a_check_stalls_while_its_plan_is_rewritten() {
+    Race::under("4/min")
+        .with_tiers(&[("other", "unlimited")])
+        .before(&[Check(KEY, 1)])
+        .thread(&[Update(&[SetTier("other", "blocked")]), Update(&[SetTier(DEFAULT, "4/h")])])
+        .thread(&[Check(KEY, 2)])
+        .after(&[Usage(KEY)])
+        .with_stale_values(None)
+        .must_give(&[Done, Done, Admitted, Used(3)]);
+}
+
 #[test]
 fn a_key_is_assigned_to_a_tier_that_is_new() {
     two_tiers()
@@ -114,7 +128,7 @@ fn a_keys_own_policy_gives_its_place_to_another() {
     Race::under("3/h")
         .with_tiers(&[])
         .before(&[Update(&[AssignPolicy(KEY, "4/min")]), Check(KEY, 1)])
-        .thread(&[Update(&[Unassign(KEY)]), Update(&[AssignPolicy(OTHER, "blocked")])])
+        .thread(&[Update(&[Unassign(KEY)]), Update(&[AssignPolicy(OTHER, "4/min burst 1")])])
         .thread(&[Check(KEY, 1)])
         .with_stale_values(Some(1))
         .must_give(&[Done, Done, Admitted]);
