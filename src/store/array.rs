@@ -26,7 +26,7 @@ mod imp {
     use std::ptr::NonNull;
 
     use super::{ALIGNMENT, Atomics};
-    use crate::sync::hint;
+    use crate::sync::hint::{self, HUGE_PAGE};
 
     /// The smallest page of any system.
     const PAGE: usize = 4096;
@@ -50,8 +50,12 @@ mod imp {
     impl<T: Atomics> Array<T> {
         /// A large array costs nothing until its pages are touched, so no call pays for all of it.
         pub(in crate::store) fn zeroed(len: usize) -> Option<Self> {
+            let size = len.checked_mul(size_of::<T>())?;
+            if (HUGE_PAGE..=4 * HUGE_PAGE).contains(&size) {
+                return Self::on_huge_pages(len, size);
+            }
             // Aligned by hand: asked for this alignment, the system's allocator writes every byte.
-            let bytes = len.checked_mul(size_of::<T>())?.checked_add(ALIGNMENT)?;
+            let bytes = size.checked_add(ALIGNMENT)?;
             let layout = Layout::from_size_align(bytes, 1).ok()?;
             // SAFETY: the layout is not empty.
             let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
@@ -59,8 +63,20 @@ mod imp {
             let first = unsafe { start.add(start.addr().get().wrapping_neg() % ALIGNMENT) };
             let items = NonNull::slice_from_raw_parts(first.cast(), len);
             let array = Self { items, _backing: Backing::Heap(start, layout) };
-            hint::advise_huge_pages(&array);
+            hint::advise_huge_pages(first.as_ptr(), size);
             Some(array)
+        }
+
+        /// Unaligned, an array of a few huge pages would have few of them whole, or none.
+        fn on_huge_pages(len: usize, size: usize) -> Option<Self> {
+            let layout = Layout::from_size_align(size, HUGE_PAGE).ok()?;
+            // SAFETY: the layout is not empty.
+            let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
+            hint::advise_huge_pages(start.as_ptr(), size);
+            // SAFETY: the allocation has `size` bytes.
+            unsafe { start.write_bytes(0, size) };
+            let items = NonNull::slice_from_raw_parts(start.cast(), len);
+            Some(Self { items, _backing: Backing::Heap(start, layout) })
         }
 
         /// As many items as `map` holds. `None` if it is not aligned for them.
@@ -96,7 +112,7 @@ mod imp {
     impl Drop for Backing {
         fn drop(&mut self) {
             match *self {
-                // SAFETY: `zeroed` allocated it with this layout.
+                // SAFETY: it was allocated with this layout.
                 Self::Heap(start, layout) => unsafe { alloc::dealloc(start.as_ptr(), layout) },
                 #[cfg(feature = "shared")]
                 Self::File(_) => {}

@@ -54,21 +54,22 @@ pub(crate) fn finish_loads() {
     }
 }
 
+#[cfg(not(dripgate_loom))]
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
 /// Asks for huge pages behind memory that is not yet touched. A refusal changes only the speed.
 #[cfg(not(dripgate_loom))]
-pub(crate) fn advise_huge_pages<T>(memory: &[T]) {
+pub(crate) fn advise_huge_pages(start: *mut u8, size: usize) {
     #[cfg(all(target_os = "linux", not(miri)))]
     {
-        const HUGE_PAGE: usize = 2 << 20;
-        let start = memory.as_ptr().cast::<u8>().cast_mut();
         let skipped = start.align_offset(HUGE_PAGE);
-        let length = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+        let length = size.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if length > 0 {
-            // SAFETY: the range lies inside `memory`, and this advice leaves its contents alone.
+            // SAFETY: this advice leaves the contents of any range alone.
             unsafe {
                 libc::madvise(start.wrapping_add(skipped).cast(), length, libc::MADV_HUGEPAGE)
             };
         }
     }
-    let _ = memory;
+    let _ = (start, size);
 }
