@@ -16,6 +16,7 @@ pub(super) struct Plans<'a> {
     /// limiter's own stands under no name.
     own: Vec<(Option<&'a str>, [Plan; 2])>,
     /// The default tier's place in `own`.
+    #[cfg_attr(not(feature = "tiers"), allow(dead_code))]
     default: usize,
     listed: HashSet<u64, ahash::RandomState>,
     /// `None` without tiers.
