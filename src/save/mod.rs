@@ -60,8 +60,9 @@ pub trait Saveable: Parts {
     /// beside it, which a save an hour later removes.
     ///
     /// It fails with [`SaveConflict`](ErrorKind::SaveConflict), and keeps the file, if that holds usage
-    /// and the limiter has never restored. If another process has saved there since this one read or
-    /// wrote it, each key keeps the higher of its two usages. That is reported once, with the same kind.
+    /// and the limiter has never restored, or is damaged or foreign and no restore has reported that.
+    /// If another process has saved there since this one read or wrote it, each key keeps the
+    /// higher of its two usages. That is reported once, with the same kind.
     fn save_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         Together::of(self)?.save_file(&file::target(path)).map_err(|error| error.of(path.display()))

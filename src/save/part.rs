@@ -154,7 +154,12 @@ impl<'a> Together<'a> {
 
     pub(super) fn restore_file(&self, path: &Path) -> Result<Option<Restored>, Error> {
         let target = file::target(path);
-        let save = file::open(&target)?.map(envelope::read).transpose()?;
+        let save = file::open(&target)?.map(envelope::read).transpose().inspect_err(|error| {
+            // The caller has been told, and may go on to replace it.
+            if error.kind() == ErrorKind::InvalidSave {
+                self.note(&target, None);
+            }
+        })?;
         let restored =
             save.as_ref().map(|(version, body)| self.restore(*version, body)).transpose()?;
         self.note(&target, save.and_then(|(_, body)| fingerprint(&body)));
@@ -183,7 +188,7 @@ impl<'a> Together<'a> {
 
     /// Takes in what another process has saved since. Fails if the file's usage would be lost.
     fn merge_unknown_save(&self, path: &Path) -> Result<bool, Error> {
-        let Some(mut file) = file::open(path).ok().flatten() else { return Ok(false) };
+        let Some(mut file) = file::open(path)? else { return Ok(false) };
         let mut start = Vec::new();
         let is_newer =
             file.by_ref().take(12).read_to_end(&mut start).is_ok() && envelope::is_newer(&start);
@@ -193,8 +198,14 @@ impl<'a> Together<'a> {
             .and_then(|()| envelope::read(file))
         {
             Ok(save) => save,
-            // No usage can be had from what is damaged or no save at all.
-            Err(error) if error.kind() == ErrorKind::InvalidSave && !is_newer => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::InvalidSave && !is_newer => {
+                let is_known = start.is_empty() || self.histories().all(|it| it.of(path).is_some());
+                let message = "the file is damaged or is not a save, and is left as it is; check \
+                               the path, or remove the file to start afresh";
+                return is_known
+                    .then_some(false)
+                    .ok_or_else(|| Error::new(ErrorKind::SaveConflict, message));
+            }
             Err(error) => return Err(error),
         };
         let (found, mut is_unread, mut has_changed) = (fingerprint(&body), false, false);

@@ -136,3 +136,22 @@ fn calls_that_store_nothing_do_not_stop_a_restore() {
     assert_eq!(limiter.restore_file(&path).unwrap().unwrap().restored, 1);
     assert_eq!(limiter.peek(KEY).used(), 60);
 }
+
+#[test]
+fn a_file_that_cannot_be_read_is_replaced_only_after_a_restore_has_reported_it() {
+    let folder = Folder::new("unreadable");
+    let (path, limiter) = (folder.0.join("state"), unrestored());
+    let mut cut_short = Vec::new();
+    limiter.save(&mut cut_short).unwrap();
+    cut_short.pop();
+    for content in [b"someone's notes".to_vec(), cut_short] {
+        let limiter = unrestored();
+        std::fs::write(&path, &content).unwrap();
+        assert_eq!(limiter.save_file(&path).unwrap_err().kind(), ErrorKind::SaveConflict);
+        assert_eq!(std::fs::read(&path).unwrap(), content);
+
+        assert_eq!(limiter.restore_file(&path).unwrap_err().kind(), ErrorKind::InvalidSave);
+        limiter.save_file(&path).unwrap();
+        assert!(unrestored().restore_file(&path).unwrap().is_some());
+    }
+}
