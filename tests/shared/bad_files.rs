@@ -114,6 +114,12 @@ fn arrays_that_overlap_or_are_about_to_are_refused() {
 fn a_policy_that_has_vanished_from_the_list_is_refused() {
     let host = Host::new();
     assert_refused(&host, &good_file(&host).with_word(POLICIES, 0), "its list of policies");
+
+    // After a reboot, a copy that stopped at the gap would lose the keys of every later policy.
+    let host = Host::new();
+    drop([host.worker("1/h"), host.worker("2/h")]);
+    let rebooted = Image::read(&host.path()).rebooted();
+    assert_refused(&host, &rebooted.with_word(POLICIES, 0), "its list of policies");
 }
 
 #[test]

@@ -54,9 +54,10 @@ impl Header {
         let record = |number: u64| self.records.get(number as usize)?.read();
         let is_policy =
             |it: &Checked| it.is_intact() && it.get().is_none_or(|it| record(it).is_some());
-        let own = self.own_policy.get().map(|own| self.policies.get(own as usize));
+        // It was on the disk with all before it, so not even a power cut leaves a gap there (S3).
+        let own = self.own_policy.get().map(|own| self.policies.get(..=own as usize));
         let mut up_to_last = self.policies.iter().rev().skip_while(|it| it.get().is_none());
-        own.is_none_or(|own| own.and_then(Checked::get).is_some())
+        own.is_none_or(|own| own.is_some_and(|all| all.iter().all(|it| it.get().is_some())))
             && self.policies.iter().all(is_policy)
             && (!is_of_this_boot || up_to_last.all(|it| it.get().is_some()))
     }
