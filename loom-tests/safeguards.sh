@@ -37,31 +37,31 @@ without() {
 without 'a CAS that compares the tag (T1)' table::a_charge_races_reuse_by_a_lookalike \
     store/table/slot.rs '[self.tag.0, self.word]' '[self.slot.0.load()[0], self.word]' 'fn swap('
 without "a second look at a refusal's slot (T1)" table::a_refusal_races_reuse engine/check.rs \
-    'seen.is_unchanged()' 'true' 'fn attempt('
+    'seen.is_unchanged()' 'true' 'fn charge_slot('
 without 'a tombstone (T2)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
     store/table/slot.rs 'self.swap(TOMBSTONE)' 'self.swap([0, 0])'
 without 'the count of keys past a bucket (T3)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
-    store/table/level.rs '!self.has_overflowed(home / 2)' 'true'
+    store/table/level.rs 'self.has_overflowed(self.home(key) / 2)' 'false'
 without 'the second search (T4)' table::first_calls_pick_different_slots store/table/insert.rs \
-    'self.resolve_duplicates(key, Claim { table: self, level, found }, caller)' \
-    'Some(Claim { table: self, level, found })'
+    'self.unless_duplicate(key, Claim { table: self, level, seen }, caller)' \
+    'Some(Claim { table: self, level, seen })'
 without 'the fence before that search (T4)' table::first_calls_pick_different_slots \
     store/table/insert.rs 'fence_after_write()' ''
 without 'a decision after that search' table::a_duplicate_comes_and_goes_during_an_insert \
     store/table/insert.rs 'decide(None)' '(Change::Put(entry), result)'
 without 'a nonce that never repeats (T5)' table::an_insert_stalls_while_its_key_comes_and_goes \
-    store/table/insert.rs 'write.number << 8 | shard as u64' '0'
+    store/table/insert.rs 'nonce.0' '0'
 without 'the look for a duplicate before evicting (T6)' table::a_first_call_may_evict_but_not_its_duplicate \
-    store/table/insert.rs '!is_absent' 'false'
+    store/table/vacancy.rs '!is_absent' 'false'
 without 'a clock reading after the word' table::threads_hold_different_clock_readings engine/check.rs \
-    'target.slot_key(hash)' 'match time { Time::Given(_) => target.slot_key(hash),
-        _ => return self.attempt(target, hash, cost, Time::Given(self.read(time))) }' 'fn attempt('
+    'hash ^ target.salt' 'match time { Time::Given(_) => hash ^ target.salt,
+        _ => return self.attempt(level, target, hash, cost, Time::Given(self.read(time))) }' 'fn attempt('
 
 # Growth
 without 'freezing a slot before its copy (G1)' growth::a_charge_races_a_move store/table/growth.rs \
     'slot.freeze()' ''
 without 'a search that leaves a frozen slot alone (G1)' growth::a_refund_races_a_move \
-    store/table/level.rs 'found.seen.is_frozen()' 'false'
+    store/table/level.rs 'seen.is_frozen()' 'false'
 without 'a last look at the mark before a copy (G2)' growth::a_late_copy_finds_an_unused_slot \
     store/table/insert.rs '!is_wanted()' 'false' 'fn insert_copy('
 without 'the same before a pending copy goes live (G2)' growth::a_late_copy_finds_a_tombstone \
@@ -77,7 +77,10 @@ without 'a level that is still the latest after a claim (G4)' growth::an_insert_
 
 # Plans and their ids
 without "a check's second load of the version (P1)" tiers::a_check_stalls_while_its_plan_is_rewritten \
-    engine/check.rs 'self.is_current(target.version)' 'true' 'fn attempt('
+    engine/check.rs 'self.is_current(target.version)' 'true' 'fn charge_slot('
+without 'the same after reading the copy of the default plan (P1)' \
+    tiers::a_check_stalls_while_the_default_plan_is_copied engine/check.rs \
+    'self.is_current(target.version)' 'true' 'fn charge_slot('
 without 'the same after reading a record (P1)' conversion::a_record_is_read_while_its_id_is_reused \
     engine/word.rs 'self.is_current(plan.version)' 'true' 'fn reading_of('
 without 'the fence before that load (P1)' conversion::a_plan_is_read_while_its_cell_is_rewritten \
@@ -98,7 +101,7 @@ without 'the fence before that look (P3)' conversion::an_insert_races_the_freein
 without 'the account flag (P4)' accounts::a_check_races_a_waiter_that_joins engine/word.rs \
     'count.account.is_some()' 'false' 'fn update_word('
 without 'a check that heeds the flag (P4)' accounts::a_check_races_the_first_receipt engine/check.rs \
-    'state < HAS_ACCOUNT' 'true' 'fn attempt('
+    'state < HAS_ACCOUNT' 'true' 'fn charge_slot('
 without 'a reset that heeds the flag (P4)' accounts::a_reset_races_a_waiter_and_a_check engine/reset.rs \
     'entry.word >= HAS_ACCOUNT' 'false'
 without 'clearing the flag whenever an account closes (P4)' accounts::a_call_races_the_last_receipt \
@@ -114,7 +117,7 @@ without 'a pending slot for every insert among tiers (T4)' tiers::first_calls_co
 without "the second search of the other tiers' tables (T4)" tiers::first_calls_come_to_different_tables \
     store/table/insert.rs 'duplicate_elsewhere(key, ours.table, others.chain([self]))' 'Ok(None)'
 without 'a key that changes table only when it has recovered' tiers::a_key_is_looked_for_in_a_table_that_grows \
-    store/table/mod.rs 'caller.weight(found.seen.entry()) == 0' 'true'
+    store/table/mod.rs 'caller.weigher()(seen.entry()) == 0' 'true'
 without 'a new version before the default changes (D2)' tiers::a_key_is_assigned_as_the_default_changes \
     engine/directory.rs 'self.engine.next_version()' '' 'fn set_default('
 without "a new version before a key's own policy is overwritten (P1)" \
@@ -143,13 +146,13 @@ without 'one limit around a refusal' in_flight::the_limit_falls_after_a_call_has
     limiter/in_flight/semaphores.rs 'entered(word, weight, limit).is_none()' \
     'return Err(refusal(word, weight, limit))'
 
-# The clock's bridge
-without "the second load of a line's start" bridge::a_reading_races_the_next_line clock/bridge.rs \
-    'line.start.load(Relaxed) == start' 'true'
-without 'retiring a line before the next is written' bridge::a_reading_races_the_next_line \
-    clock/bridge.rs 'line.start.store(ticks ^ 1 << 63, Relaxed)' ''
-without "the reader's fence" bridge::a_reading_races_the_next_line clock/bridge.rs 'fence(Acquire)' ''
-without "the writer's fence" bridge::a_reading_races_the_next_line clock/bridge.rs 'fence(Release)' ''
+# The clock
+without "the second load of a segment's start" clock::a_reading_races_the_next_segment \
+    clock/interpolator.rs 'segment.start.load(Relaxed) == start' 'true'
+without 'retiring a segment before the next is written' clock::a_reading_races_the_next_segment \
+    clock/interpolator.rs 'segment.start.store(ticks ^ 1 << 63, Relaxed)' ''
+without "the reader's fence" clock::a_reading_races_the_next_segment clock/interpolator.rs 'fence(Acquire)' ''
+without "the writer's fence" clock::a_reading_races_the_next_segment clock/interpolator.rs 'fence(Release)' ''
 
 [[ $mode != --match ]] || exit 0
 cargo test -p dripgate-loom --no-run >log 2>&1 || { cat log >&2; exit 1; }

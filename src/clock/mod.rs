@@ -1,6 +1,6 @@
 //! Time, as nanoseconds since the Unix epoch.
 
-mod bridge;
+mod interpolator;
 mod manual;
 mod quanta;
 mod sleep;

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
-use super::bridge::{Bridge, TimeSources};
+use super::interpolator::{Interpolator, TimeSources};
 use super::nanos;
 use crate::sync::hint;
 
@@ -12,7 +12,7 @@ use crate::sync::hint;
 pub(crate) const SLACK: u64 = 10_000;
 
 /// One for the process, so that all threads and limiters agree on the order of two readings.
-static BRIDGE: Bridge = Bridge::new();
+static INTERPOLATOR: Interpolator = Interpolator::new();
 
 /// The machine's two clocks, with this way to read its counter.
 struct Machine<F>(F);
@@ -88,12 +88,12 @@ impl SystemClock {
 
     #[inline(always)]
     pub(super) fn by_counter(&self) -> u64 {
-        BRIDGE.read(&Machine(hint::ticks), self.offset)
+        INTERPOLATOR.read(&Machine(hint::ticks), self.offset)
     }
 
     pub(super) fn by_quanta(&self) -> u64 {
         match super::quanta::counter() {
-            Some(counter) => BRIDGE.read(&Machine(|| counter.raw()), self.offset),
+            Some(counter) => INTERPOLATOR.read(&Machine(|| counter.raw()), self.offset),
             None => monotonic().wrapping_add(self.offset),
         }
     }

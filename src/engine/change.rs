@@ -21,12 +21,18 @@ pub(crate) enum Usage {
 }
 
 /// The right to change plans, and the ids that have been retired but not yet freed.
-pub(crate) struct Changer<'a>(MutexGuard<'a, Vec<Id>>);
+pub(crate) struct Changer<'a>(MutexGuard<'a, Vec<Id>>, &'a Engine);
+
+impl Drop for Changer<'_> {
+    fn drop(&mut self) {
+        self.1.renew_default_plan();
+    }
+}
 
 impl Engine {
     /// Keeps policies from changing. No check waits for it.
     pub(crate) fn lock_changes(&self) -> Changer<'_> {
-        Changer(unpoisoned(self.changes.lock()))
+        Changer(unpoisoned(self.changes.lock()), self)
     }
 
     pub(crate) fn change_policy(&self, policy: Policy, usage: Usage) -> Result<(), Error> {
@@ -62,7 +68,7 @@ impl Engine {
     /// whoever is due.
     pub(super) fn change_plans(
         &self,
-        Changer(retired): &mut Changer<'_>,
+        Changer(retired, _): &mut Changer<'_>,
         changes: &[(&LivePlan, PlanSettings)],
         usage: Usage,
     ) -> Wakeups {

@@ -16,59 +16,49 @@ use crate::algorithm::{
 };
 use crate::clock::SLACK;
 use crate::decision::Decision;
-use crate::policy::{Algorithm, Policy};
-use crate::store::table::{Change, Entry, Id, Table};
-use crate::sync::hint;
+use crate::policy::Algorithm;
+use crate::store::table::{Change, Entry, Id, Level, Snapshot, Table};
+use crate::sync::{hint, until_done};
+
+/// About as long as a cache line takes to reach another core.
+const PAUSES_AFTER_A_RACE: u32 = 4;
 
 /// A check's plan, to be believed once `version` is found unchanged (P1).
 #[derive(Clone, Copy)]
 struct Target<'a> {
     cell: &'a PlanCell,
-    table: &'a Table,
-    algorithm: Algorithm,
+    /// If it is not the cell's, or the compiler should know it.
+    algorithm: Option<Algorithm>,
     /// That of a policy that came with the call, which shares its cell with those of other bursts.
     burst: Option<u64>,
     id: Id,
-    /// Whether a bucket under it is known to have no salt, as in a limiter without tiers.
-    is_plain: bool,
+    salt: u64,
     version: u64,
 }
 
 impl<'a> Target<'a> {
+    #[inline]
+    fn new(cell: &'a PlanCell, id: Id, version: u64) -> Self {
+        Self { cell, algorithm: None, burst: None, id, salt: cell.salt(), version }
+    }
+
     /// For a token bucket that has no salt.
     #[inline]
-    fn plain(cell: &'a PlanCell, table: &'a Table, version: u64) -> Self {
-        let (algorithm, id) = (Algorithm::TokenBucket, cell.head().id());
-        Self { cell, table, algorithm, burst: None, id, is_plain: true, version }
-    }
-
-    /// The same, with its algorithm given as a constant for the compiler to work from.
-    #[inline]
-    fn known_as(self, algorithm: Algorithm) -> Self {
-        Self { algorithm, ..self }
+    fn plain(cell: &'a PlanCell, id: Id, version: u64) -> Self {
+        Self { cell, algorithm: Some(Algorithm::TokenBucket), burst: None, id, salt: 0, version }
     }
 
     #[inline]
-    fn if_token_bucket(self) -> Option<Self> {
-        is_token_bucket(self.algorithm).then_some(self.known_as(Algorithm::TokenBucket))
+    fn algorithm(&self) -> Algorithm {
+        self.algorithm.unwrap_or_else(|| self.cell.head().algorithm())
     }
 
-    /// What the table knows the key's count by. A plain bucket's search need not wait for the cell.
+    /// `algorithm` decides as its own does. As a constant, it spares a check the others.
     #[inline]
-    fn slot_key(&self, hash: u64) -> u64 {
-        if self.is_plain && self.algorithm.is_bucket() { hash } else { hash ^ self.cell.salt() }
-    }
-
-    #[inline]
-    fn params(&self) -> Params {
-        let params = self.cell.params(self.algorithm);
+    fn params(&self, algorithm: Algorithm) -> Params {
+        let params = self.cell.params(algorithm);
         Params { capacity: self.burst.unwrap_or(params.capacity), ..params }
     }
-}
-
-#[inline]
-fn is_token_bucket(algorithm: Algorithm) -> bool {
-    matches!(algorithm, Algorithm::TokenBucket | Algorithm::Gcra)
 }
 
 /// Where a check gets its time.
@@ -108,240 +98,168 @@ fn decide(params: &Params, state: u64, now: u64, cost: u64) -> (Outcome, Option<
 }
 
 impl Engine {
-    /// The first way is compiled into the caller, for its own choice and for a token bucket alone.
     #[inline(always)]
     pub(crate) fn check(&self, key: Key, cost: u64) -> Decision {
-        match key.choice {
-            Choice::Own => self.check_own(key.hash, cost, None),
-            Choice::Policy(policy) => self.check_under(key.hash, cost, policy),
-            #[cfg(feature = "tiers")]
-            Choice::Tiered { listed_as: Some(listed_as), named: None } => {
-                self.check_in_default_tier(key.hash, cost, listed_as)
-            }
-            #[cfg(feature = "tiers")]
-            Choice::Tiered { .. } => self.check_any(&key, cost, None),
-        }
+        self.check_inline(key, cost, None)
     }
 
     #[inline(always)]
     pub(crate) fn check_at(&self, key: Key, cost: u64, now: Duration) -> Decision {
-        let at = Some(self.clock.given(now));
-        match key.choice {
-            Choice::Own => self.check_own(key.hash, cost, at),
-            _ => self.check_any(&key, cost, at),
-        }
+        self.check_inline(key, cost, Some(self.clock.given(now)))
     }
 
+    /// All that is compiled into the caller: the first way, under the default plan or a token bucket
+    /// that came with the call. The other ways take copies, so that the key can stay in registers.
     #[inline(always)]
-    fn check_own(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
-        if self.may_take_fast_path(hash) {
-            let (version, cell) = (self.version(), self.own.cell());
-            if !is_token_bucket(cell.head().algorithm()) {
-                hint::rarely();
-                return match at {
-                    None => self.check_own_otherwise(cell, version, hash, cost),
-                    Some(_) => self.check_any(&Key::own(hash), cost, at),
-                };
-            } else if let Some(table) = self.store.first.table()
-                && let Some(decision) =
-                    self.attempt(&Target::plain(cell, table, version), hash, cost, Time::of(at))
-            {
-                return decision;
-            }
-        }
-        self.check_own_anywhere(hash, cost, at)
-    }
-
-    /// Each algorithm has a function of its own, which then keeps its values in registers.
-    #[inline(never)]
-    fn check_own_otherwise(&self, cell: &PlanCell, version: u64, hash: u64, cost: u64) -> Decision {
-        per_algorithm!(
-            cell.head().algorithm(),
-            |ALGORITHM| self.check_own_as::<{ ALGORITHM as u64 }>(cell, version, hash, cost),
-            self.check_without_word(&Key::own(hash), cost, None)
-        )
-    }
-
-    #[inline(never)]
-    fn check_own_as<const CODE: u64>(
-        &self,
-        cell: &PlanCell,
-        version: u64,
-        hash: u64,
-        cost: u64,
-    ) -> Decision {
-        if let Some(table) = self.store.first.table() {
-            let target = Target::plain(cell, table, version).known_as(Algorithm::from_code(CODE));
-            if let Some(decision) = self.attempt(&target, hash, cost, Time::Clock) {
-                return decision;
-            }
-        }
-        hint::rarely();
-        self.check_anywhere(&Key::own(hash), cost, None)
-    }
-
-    #[inline(always)]
-    fn check_under(&self, hash: u64, cost: u64, policy: Policy) -> Decision {
-        let version = self.version();
-        if is_token_bucket(policy.algorithm())
-            && self.may_take_fast_path(hash)
-            && let Some(cell) = self.registry.shortcuts.get(&policy)
-            && let Some(table) = self.store.first.table()
-        {
-            let target =
-                Target { burst: Some(policy.burst()), ..Target::plain(cell, table, version) };
-            if let Some(decision) = self.attempt(&target, hash, cost, Time::Clock) {
-                return decision;
-            }
-        }
-        hint::rarely();
-        self.check_any(&Key { hash, choice: Choice::Policy(policy) }, cost, None)
-    }
-
-    #[cfg(feature = "tiers")]
-    #[inline(always)]
-    fn check_in_default_tier(&self, hash: u64, cost: u64, listed_as: u64) -> Decision {
-        let version = self.version();
-        if let Some(directory) = &self.directory
-            && let Some((cell, pool)) = directory.default_for(listed_as)
-            && is_token_bucket(cell.head().algorithm())
-            && cell.salt() == 0
-            && self.may_take_fast_path(hash)
-            && let Some(table) = self.store.pool(pool).table()
-            && let Some(decision) =
-                self.attempt(&Target::plain(cell, table, version), hash, cost, Time::Clock)
-        {
-            return decision;
-        }
-        hint::rarely();
-        self.check_listable(hash, cost, listed_as)
-    }
-
-    #[cfg(feature = "tiers")]
-    #[inline(never)]
-    fn check_listable(&self, hash: u64, cost: u64, listed_as: u64) -> Decision {
-        let key =
-            || Key { hash, choice: Choice::Tiered { listed_as: Some(listed_as), named: None } };
-        let version = self.version();
-        match self.choose(&key().choice) {
-            Chosen::Live(cell) if self.may_take_fast_path(hash) => {
-                self.check_at_home(self.live_target(cell, version), key, cost, None)
-            }
-            _ => {
-                hint::rarely();
-                self.check_any(&key(), cost, None)
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn check_any(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        self.check_at_home(self.target(key), || *key, cost, at)
-    }
-
-    /// The first way, under any algorithm.
-    #[inline(always)]
-    fn check_at_home(
-        &self,
-        target: Option<Target<'_>>,
-        key: impl Fn() -> Key,
-        cost: u64,
-        at: Option<u64>,
-    ) -> Decision {
-        macro_rules! return_if_decided {
-            ($target:expr) => {
-                if let Some(decision) = self.attempt(&$target, key().hash, cost, Time::of(at)) {
-                    return decision;
+    fn check_inline(&self, key: Key, cost: u64, at: Option<u64>) -> Decision {
+        let (cell, version) = (&self.default_plan.cell, self.default_plan.version());
+        macro_rules! attempt {
+            ($level:expr, $target:expr) => {
+                match self.attempt($level, &$target, key.hash, cost, Time::of(at)) {
+                    Some(decision) => return decision,
+                    None => return hint::apart(self.check_anywhere(&{ key }, cost, at)),
                 }
             };
         }
-        if let Some(target) = target {
-            match target.if_token_bucket() {
-                Some(target) => return_if_decided!(target),
-                None => per_algorithm!(
-                    target.algorithm,
-                    |ALGORITHM| return_if_decided!(target.known_as(ALGORITHM)),
-                    ()
-                ),
+        if let Some(level) = self.default_plan.level()
+            && self.may_take_fast_path(key.hash)
+        {
+            if let Choice::Policy(policy) = &key.choice
+                && policy.algorithm().is_token_bucket()
+                && let Some(cell) = self.registry.shortcuts.get(policy)
+            {
+                let target = Target::plain(cell, cell.head().id(), version);
+                attempt!(level, Target { burst: Some(policy.burst()), ..target });
+            } else if self.plainly_has_default_plan(&key.choice) {
+                let head = cell.head();
+                if head.is_plain() {
+                    attempt!(level, Target::plain(cell, head.id(), version));
+                }
+                hint::rarely();
+                if head.id() != NO_ID {
+                    attempt!(level, Target::new(cell, head.id(), version));
+                }
             }
         }
         hint::rarely();
-        self.check_anywhere(&key(), cost, at)
+        hint::apart(self.check_any(&{ key }, cost, at))
+    }
+
+    /// The first way, under any plan.
+    #[inline(never)]
+    fn check_any(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
+        if self.may_take_fast_path(key.hash) {
+            let Some((table, target)) = self.target_of(&key.choice) else {
+                return self.check_without_word(key, cost, at);
+            };
+            self.follow_growth(table, target.cell.head().pool());
+            let attempted = self.attempt(table.latest(), &target, key.hash, cost, Time::of(at));
+            if let Some(decision) = attempted {
+                return decision;
+            }
+        }
+        self.check_anywhere(key, cost, at)
     }
 
     /// What a check would be told, if the key is at home and in the caller's own plan.
     pub(super) fn peek_at_home(&self, key: &Key, cost: u64) -> Option<Decision> {
-        let target = self.target(key).filter(|it| it.algorithm.fits_a_word())?;
-        let seen = target.table.find_at_home(target.slot_key(key.hash), target.id)?;
-        let (params, now) = (target.params(), self.clock.now());
+        self.may_take_fast_path(key.hash).then_some(())?;
+        let (table, target) = self.target_of(&key.choice)?;
+        let seen = table.latest().find_at_home(key.hash ^ target.salt, target.id)?;
+        let (params, now) = (target.params(target.algorithm()), self.clock.now());
         (seen.word < HAS_ACCOUNT && seen.is_unchanged() && self.is_current(target.version))
             .then_some(())?;
         let (outcome, _) = decide(&params, seen.word, now, cost);
         Some(Decision::deferred(outcome, params, seen.word, now, cost))
     }
 
-    /// The key's plan, unless a block or an account may need looking at.
-    #[inline(always)]
-    fn target(&self, key: &Key) -> Option<Target<'_>> {
-        self.may_take_fast_path(key.hash).then_some(())?;
-        self.target_of(&key.choice)
-    }
-
+    /// False if a block or an account may need looking at.
     #[inline(always)]
     fn may_take_fast_path(&self, hash: u64) -> bool {
-        match (self.slow_path_flags(), &self.blocks) {
-            (0, _) => true,
-            (HAS_BLOCKS, blocks) => matches!(blocks.table(), Some(it) if it.surely_lacks(hash)),
-            _ => false,
+        let slow_path_flags = self.slow_path_flags();
+        if slow_path_flags == 0 {
+            return true;
         }
+        hint::rarely();
+        slow_path_flags == HAS_BLOCKS && self.blocks.table().is_some_and(|it| it.surely_lacks(hash))
     }
 
+    /// `None` if its counts are not words, or it has no id, no record or no table.
     #[inline(always)]
-    fn target_of(&self, choice: &Choice) -> Option<Target<'_>> {
+    fn target_of(&self, choice: &Choice) -> Option<(&Table, Target<'_>)> {
         let version = self.version();
-        let (cell, algorithm, burst) = match self.choose(choice) {
-            Chosen::Live(cell) if matches!(choice, Choice::Own) => {
-                (cell, cell.head().algorithm(), None)
+        let (pool, target) = match self.choose(choice) {
+            Chosen::Live(cell) => {
+                let head = cell.head();
+                (self.store.pool(head.pool()), Target::new(cell, head.id(), version))
             }
-            Chosen::Live(cell) => return self.live_target(cell, version),
             Chosen::Policy(policy) => {
                 let cell = self.registry.find(&policy, self.owner_of_calls())?;
-                (cell, policy.algorithm(), Some(policy.burst()))
+                let (algorithm, burst) = (Some(policy.algorithm()), Some(policy.burst()));
+                let target = Target::new(cell, cell.head().id(), version);
+                (&self.store.first, Target { algorithm, burst, ..target })
             }
         };
-        let (table, id) = (self.store.first.table()?, cell.head().id());
-        Some(Target { cell, table, algorithm, burst, id, is_plain: cell.salt() == 0, version })
-    }
-
-    #[inline(always)]
-    fn live_target<'a>(&'a self, cell: &'a PlanCell, version: u64) -> Option<Target<'a>> {
-        let head = cell.head();
-        let (table, algorithm, id) =
-            (self.store.pool(head.pool()).table()?, head.algorithm(), head.id());
-        Some(Target { cell, table, algorithm, burst: None, id, is_plain: false, version })
+        Some((pool.table()?, target))
+            .filter(|_| target.id != NO_ID && target.algorithm().fits_a_word())
     }
 
     /// One look at the key's home bucket, and one CAS.
     #[inline(always)]
-    fn attempt(&self, target: &Target<'_>, hash: u64, cost: u64, time: Time) -> Option<Decision> {
-        let seen = target.table.find_at_home(target.slot_key(hash), target.id)?;
-        let (state, now) = (seen.word, self.read(time));
-        let params = target.params();
-        (state < HAS_ACCOUNT && self.is_current(target.version)).then_some(())?;
-        match decide(&params, state, now, cost) {
-            (_, Some(charged)) if seen.replace_word(charged) => {
-                Some(Decision::deferred(Outcome::Allowed, params, charged, now, cost))
-            }
-            // A refusal has no CAS to prove its word.
-            (Outcome::Limited, _)
-                if time.confirms_refusal(&params, state, now, cost)
-                    && self.starts_no_block(target)
-                    && seen.is_unchanged() =>
-            {
-                Some(Decision::deferred(Outcome::Limited, params, state, now, cost))
-            }
-            _ => None,
+    fn attempt(
+        &self,
+        level: &Level,
+        target: &Target<'_>,
+        hash: u64,
+        cost: u64,
+        time: Time,
+    ) -> Option<Decision> {
+        let key = hash ^ target.salt;
+        // A limiter without keys has only this one, and the compiler knows it.
+        let first = if hash == 0 { level.find_in_first_slot(key, target.id) } else { None };
+        let seen = match first {
+            Some(seen) => seen,
+            None => level.find_at_home(key, target.id)?,
+        };
+        let (now, algorithm) = (self.read(time), target.algorithm());
+        if algorithm.is_token_bucket() {
+            return self.charge_slot(seen, (target, Algorithm::TokenBucket), (now, time), cost);
         }
+        hint::rarely();
+        per_algorithm!(
+            algorithm,
+            |ALGORITHM| self.charge_slot(seen, (target, ALGORITHM), (now, time), cost),
+            None
+        )
+    }
+
+    #[inline(always)]
+    fn charge_slot(
+        &self,
+        seen: Snapshot<'_>,
+        (target, algorithm): (&Target<'_>, Algorithm),
+        (now, time): (u64, Time),
+        cost: u64,
+    ) -> Option<Decision> {
+        let (state, params) = (seen.word, target.params(algorithm));
+        (state < HAS_ACCOUNT && self.is_current(target.version)).then_some(())?;
+        let (outcome, charged) = decide(&params, state, now, cost);
+        if let Some(charged) = charged {
+            if seen.replace_word(charged) {
+                return Some(Decision::deferred(Outcome::Allowed, params, charged, now, cost));
+            }
+            // Threads that race on one key all gain if the winner has a run.
+            hint::rarely();
+            (0..PAUSES_AFTER_A_RACE).for_each(|_| std::hint::spin_loop());
+            return None;
+        }
+        hint::rarely();
+        // A refusal has no CAS to prove its word.
+        let stands = outcome == Outcome::Limited
+            && time.confirms_refusal(&params, state, now, cost)
+            && self.starts_no_block(target)
+            && seen.is_unchanged();
+        stands.then_some(Decision::deferred(Outcome::Limited, params, state, now, cost))
     }
 
     #[inline(always)]
@@ -352,22 +270,9 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn starts_no_block(&self, target: &Target<'_>) -> bool {
         target.cell.block_when_limited() == 0 && self.is_current(target.version)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn check_own_anywhere(&self, hash: u64, cost: u64, at: Option<u64>) -> Decision {
-        let key = Key { hash, choice: Choice::Own };
-        let Some(target) = self.target(&key).and_then(Target::if_token_bucket) else {
-            return self.check_anywhere(&key, cost, at);
-        };
-        match self.search_and_check(&target, hash, cost, at) {
-            Some(decision) => decision,
-            None => self.check_generally(&Key::own(hash), cost, at),
-        }
     }
 
     /// The second way, under any plan.
@@ -381,66 +286,95 @@ impl Engine {
         } else if slow_path_flags >= ONE_EXPIRING {
             self.close_expired_accounts();
         }
-        let Some(target) = self.target_of(&key.choice).filter(|it| it.algorithm.fits_a_word())
-        else {
+        let Some((table, target)) = self.target_of(&key.choice) else {
             return self.check_without_word(key, cost, at);
         };
-        let decided = match target.if_token_bucket() {
-            Some(target) => self.search_and_check(&target, key.hash, cost, at),
-            None => self.search_and_check(&target, key.hash, cost, at),
-        };
-        decided.unwrap_or_else(|| self.check_generally(key, cost, at))
+        self.follow_growth(table, target.cell.head().pool());
+        if target.algorithm().is_token_bucket() {
+            match self.search_and_check::<true>(table, &target, key.hash, cost, at) {
+                Some(Some(decision)) => return decision,
+                Some(None) => return self.check_generally(key, cost, at),
+                None => {}
+            }
+        }
+        self.check_until_done(table, &{ target }, key, cost, at)
     }
 
-    /// Decides for a key that is new or not at home, or that has lost a race. `None` if it has an
-    /// account or another plan, or there is no room.
-    #[inline(always)]
-    fn search_and_check(
+    #[inline(never)]
+    fn check_until_done(
         &self,
+        table: &Table,
+        target: &Target<'_>,
+        key: &Key,
+        cost: u64,
+        at: Option<u64>,
+    ) -> Decision {
+        until_done(|| self.search_and_check::<false>(table, target, key.hash, cost, at))
+            .unwrap_or_else(|| self.check_generally(key, cost, at))
+    }
+
+    /// Decides for a key that is new or not at home. `None` if it loses a race. It has no decision if
+    /// the key has an account or another plan, or there is no room.
+    #[inline(always)]
+    fn search_and_check<const IS_TOKEN_BUCKET: bool>(
+        &self,
+        table: &Table,
         target: &Target<'_>,
         hash: u64,
         cost: u64,
         at: Option<u64>,
-    ) -> Option<Decision> {
-        let Target { cell, table, id, version, .. } = *target;
-        (id != NO_ID).then_some(())?;
-        let (params, evicts, time) = (target.params(), cell.head().evicts(), Time::of(at));
+    ) -> Option<Option<Decision>> {
+        let Target { cell, id, version, .. } = *target;
+        let algorithm = if IS_TOKEN_BUCKET { Algorithm::TokenBucket } else { target.algorithm() };
+        let (params, evicts, time) = (target.params(algorithm), cell.head().evicts(), Time::of(at));
         let now = Cell::new(0);
-        let updater = Updater { engine: self, table, id, params, evicts, version, cost, now };
-        let updated = table.update(
-            target.slot_key(hash),
-            &updater,
-            #[inline(always)]
-            |entry| {
-                // After the search: a CAS proves nothing about the time before that.
-                let now = self.read(time);
-                updater.now.set(now);
-                let state = match entry {
-                    None => self.watermark.new_state(&params, now),
-                    Some(entry) if entry.id == id && entry.word < HAS_ACCOUNT => entry.word,
-                    Some(_) => return (Change::None, None),
-                };
-                match decide(&params, state, now, cost) {
-                    (outcome, Some(word)) => {
-                        (Change::Put(Entry { id, word }), Some((outcome, word)))
+        let updater = Updater::<IS_TOKEN_BUCKET> {
+            engine: self,
+            table,
+            id,
+            params,
+            evicts,
+            version,
+            cost,
+            now,
+        };
+        let updated = table
+            .try_update(
+                hash ^ target.salt,
+                &updater,
+                #[inline(always)]
+                |entry| {
+                    // After the search: a CAS proves nothing about the time before that.
+                    let now = self.read(time);
+                    updater.now.set(now);
+                    let state = match entry {
+                        None => self.watermark.new_state(&params, now),
+                        Some(entry) if entry.id == id && entry.word < HAS_ACCOUNT => entry.word,
+                        Some(_) => return (Change::None, None),
+                    };
+                    match decide(&params, state, now, cost) {
+                        (outcome, Some(word)) => {
+                            (Change::Put(Entry { id, word }), Some((outcome, word)))
+                        }
+                        (outcome, None) => {
+                            let stands = outcome == Outcome::Limited
+                                && time.confirms_refusal(&params, state, now, cost)
+                                && self.starts_no_block(target);
+                            (Change::None, stands.then_some((outcome, state)))
+                        }
                     }
-                    (outcome, None) => {
-                        let stands = outcome == Outcome::Limited
-                            && time.confirms_refusal(&params, state, now, cost)
-                            && self.starts_no_block(target);
-                        (Change::None, stands.then_some((outcome, state)))
-                    }
-                }
-            },
-        );
-        let (outcome, state) = updated.ok().flatten()?;
-        Some(Decision::deferred(outcome, params, state, updater.now.get(), cost))
+                },
+            )
+            .transpose()?;
+        let now = updater.now.get();
+        let decision = |(outcome, state)| Decision::deferred(outcome, params, state, now, cost);
+        Some(updated.ok().flatten().map(decision))
     }
 
     /// For a key that has been found not to be blocked.
     #[inline(never)]
     fn check_without_word(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        let (plan, call) = (self.plan(*key), Call { at, ..Call::new(Request::check(cost)) });
+        let (plan, call) = (self.read_plan(key), Call { at, ..Call::new(Request::check(cost)) });
         if plan.params.algorithm.stores_nothing() {
             return Decision::deferred(decide(&plan.params, 0, 0, cost).0, plan.params, 0, 0, cost);
         }
@@ -467,25 +401,13 @@ impl Engine {
     /// Checks each hash at its cost under the limiter's own plan. Admissions share a clock reading.
     #[inline]
     pub(crate) fn check_each(&self, calls: &[(u64, u64)], mut decided: impl FnMut(Decision)) {
-        let target = self.target_of(&Choice::Own).filter(|it| it.algorithm.fits_a_word());
-        match target.and_then(Target::if_token_bucket) {
-            Some(bucket) => self.check_each_under(Some(bucket), calls, &mut decided),
-            None => self.check_each_under(target, calls, &mut decided),
-        }
-    }
-
-    #[inline(always)]
-    fn check_each_under(
-        &self,
-        target: Option<Target<'_>>,
-        calls: &[(u64, u64)],
-        decided: &mut impl FnMut(Decision),
-    ) {
+        let target = self.target_of(&Choice::Own);
         let mut now = self.clock.now_unfenced();
         for (hash, cost) in calls.iter().map(|(hash, cost)| (Key::own(*hash).hash, *cost)) {
-            if let Some(target) = &target
+            if let Some((table, target)) = &target
                 && self.may_take_fast_path(hash)
-                && let Some(decision) = self.attempt(target, hash, cost, Time::Shared(now))
+                && let Some(decision) =
+                    self.attempt(table.latest(), target, hash, cost, Time::Shared(now))
             {
                 decided(decision);
                 continue;

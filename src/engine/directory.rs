@@ -12,7 +12,7 @@ use once_cell::race::OnceBox;
 use super::change::{Changer, Usage};
 use super::decide::Effect;
 use super::key::Chosen;
-use super::plan::{LivePlan, PlanCell, salt_of_text};
+use super::plan::{LivePlan, salt_of_text};
 use super::registry::PlanSettings;
 use super::wait_queue::Wakeups;
 use super::word::Count;
@@ -77,8 +77,6 @@ struct Records {
 
 pub(crate) struct Directory {
     default: AtomicU64,
-    /// The default tier's. Relaxed: it only says where to look first, and a key has one slot (T4).
-    default_pool: AtomicU64,
     /// From a key's hash to twice its tier's index, or to an odd number for a policy of its own.
     listed: OnceBox<Table>,
     /// From a name's hash to its tier's index.
@@ -106,15 +104,16 @@ impl Directory {
         Some(Chosen::Live(tier.plans[usize::from(listing.is_some())].cell()))
     }
 
-    /// The plan of a key that is plainly not listed, and the pool in which it is likely to be.
+    /// Whether one look shows that the key is not listed.
     #[inline(always)]
-    pub(super) fn default_for(&self, listed_as: u64) -> Option<(&PlanCell, u32)> {
-        if matches!(self.listed.get(), Some(listed) if !listed.surely_lacks(listed_as)) {
-            return None;
-        }
-        // Acquire: shows the tier's plans (D1).
-        let tier = self.tier(self.default.load(Ordering::Acquire) as u32)?;
-        Some((tier.plans[0].cell(), self.default_pool.load(Ordering::Relaxed) as u32))
+    pub(super) fn plainly_lacks(&self, listed_as: u64) -> bool {
+        self.listed.get().is_none_or(|listed| listed.surely_lacks(listed_as))
+    }
+
+    /// The default tier's plan for keys that are not listed, for whoever keeps changes away.
+    pub(super) fn default_plan(&self) -> Option<&LivePlan> {
+        // Relaxed: the lock on changes orders it.
+        Some(&self.tier(self.default.load(Ordering::Relaxed) as u32)?.plans[0])
     }
 
     #[inline(always)]
@@ -176,7 +175,6 @@ impl Engine {
     pub(crate) fn with_tiers(settings: Settings) -> Result<Self, Error> {
         let directory = Directory {
             default: AtomicU64::new(0),
-            default_pool: AtomicU64::new(0),
             listed: OnceBox::new(),
             names: Table::new(Size::few_keys())?,
             tiers: Segments::default(),
@@ -415,8 +413,6 @@ impl TierChange<'_> {
         self.directory.default.store(index.into(), Ordering::Release);
         if let Some(tier) = self.directory.tier(index) {
             self.engine.publish_own_policy(&tier.plans[0]);
-            let pool = tier.plans[0].cell().head().pool();
-            self.directory.default_pool.store(pool.into(), Ordering::Relaxed);
         }
     }
 

@@ -1,10 +1,11 @@
 //! Whom a call is for, and the way from there to its plan.
 
-use super::plan::{NO_ID, PlanCell};
+use super::plan::{LivePlan, NO_ID, PlanCell};
 use super::{Engine, Plan, PlanSettings};
 use crate::policy::{Algorithm, Policy};
 use crate::store::table::KEY_MASK;
 use crate::store::{NO_TIER, Owner};
+use crate::sync::hint;
 
 /// A key's hash, and how its policy is chosen.
 #[derive(Clone, Copy)]
@@ -64,6 +65,29 @@ impl Engine {
         }
     }
 
+    /// Whether `choice` is quickly seen to lead to the default plan. To be believed as `choose` is.
+    #[inline(always)]
+    pub(super) fn plainly_has_default_plan(&self, choice: &Choice) -> bool {
+        match *choice {
+            Choice::Own => true,
+            #[cfg(feature = "tiers")]
+            Choice::Tiered { listed_as, named: None } => match (&self.directory, listed_as) {
+                (Some(directory), Some(listed_as)) => directory.plainly_lacks(listed_as),
+                _ => true,
+            },
+            _ => false,
+        }
+    }
+
+    /// The plan of keys that have no other, for whoever keeps changes away.
+    pub(super) fn live_default(&self) -> &LivePlan {
+        #[cfg(feature = "tiers")]
+        if let Some(live) = self.directory.as_ref().and_then(|it| it.default_plan()) {
+            return live;
+        }
+        &self.own
+    }
+
     /// Repeats `read` until no change has got in its way.
     #[inline(always)]
     fn read_chosen<R>(&self, key: &Key, read: impl Fn(Chosen<'_>, u64) -> R) -> R {
@@ -78,14 +102,28 @@ impl Engine {
 
     /// The plan in force for the key.
     pub(crate) fn plan(&self, key: Key) -> Plan {
-        let read = self.read_chosen(&key, |chosen, version| match chosen {
-            Chosen::Live(cell) => Ok(cell.load(version)),
-            Chosen::Policy(policy) => Err((policy, version)),
-        });
-        read.unwrap_or_else(|(policy, version)| Plan {
-            version,
-            ..self.permanent_plan(self.settings.of_plan(policy, NO_TIER))
-        })
+        self.read_plan(&key)
+    }
+
+    /// The same, compiled into a caller that needs only parts of it.
+    #[inline(always)]
+    pub(super) fn read_plan(&self, key: &Key) -> Plan {
+        loop {
+            let version = self.version();
+            match self.choose(&key.choice) {
+                Chosen::Live(cell) => {
+                    let plan = cell.load(version);
+                    if self.is_current(version) {
+                        return plan;
+                    }
+                }
+                Chosen::Policy(policy) if self.is_current(version) => {
+                    let settings = self.settings.of_plan(policy, NO_TIER);
+                    return Plan { version, ..hint::apart(self.permanent_plan(settings)) };
+                }
+                Chosen::Policy(_) => {}
+            }
+        }
     }
 
     pub(super) fn permanent_plan(&self, settings: PlanSettings) -> Plan {

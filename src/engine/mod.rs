@@ -17,6 +17,7 @@ mod block;
 mod change;
 mod check;
 mod decide;
+mod default_plan;
 #[cfg(feature = "tiers")]
 mod directory;
 mod key;
@@ -54,6 +55,7 @@ use account::Accounts;
 pub(crate) use account::WaitStatus;
 pub(crate) use change::Usage;
 pub(crate) use decide::Call;
+use default_plan::DefaultPlan;
 #[cfg(feature = "tiers")]
 pub(crate) use directory::{Listing, PER_KEY_TIER, TierChange, TierSettings};
 pub(crate) use key::{Choice, Key};
@@ -134,13 +136,14 @@ pub(crate) struct Engine {
     /// Allocated for the first waiter or receipt.
     accounts: OnceBox<Accounts>,
     blocks: Blocks,
-    #[cfg(feature = "tiers")]
-    directory: Option<Box<directory::Directory>>,
     own: LivePlan,
+    default_plan: DefaultPlan,
     version: AtomicU64,
     /// Zero unless a check has more to do than decide.
     slow_path_flags: AtomicU64,
     clock: Clock,
+    #[cfg(feature = "tiers")]
+    directory: Option<Box<directory::Directory>>,
     store: Store,
 }
 
@@ -172,7 +175,8 @@ impl Engine {
             #[cfg(feature = "tiers")]
             directory: None,
             own: LivePlan::default(),
-            version: AtomicU64::new(0),
+            default_plan: DefaultPlan::default(),
+            version: AtomicU64::new(1),
             slow_path_flags: AtomicU64::new(0),
             clock,
             store: Store::new(Pool::new(settings.pool, 0), has_tiers),
@@ -185,6 +189,7 @@ impl Engine {
         engine.prepare(own)?;
         engine.own.set(&engine.registry.add_live(own, plan, &engine.clock));
         engine.publish_own_policy(&engine.own);
+        engine.renew_default_plan();
         // Another process can block a key at any time.
         if plan.block_when_limited > 0 || engine.is_shared() {
             engine.enable_blocks()?;

@@ -142,7 +142,7 @@ impl PlanCell {
         Owner { tier: self.word(11) as u32, is_separate: head.flag(0), evicts: head.evicts() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn load(&self, version: u64) -> Plan {
         let head = self.head();
         Plan {
@@ -161,9 +161,10 @@ impl PlanCell {
     pub(super) fn store(&self, plan: &Plan) {
         let Plan { policy, params, id, salt, owner, pool, block_when_limited, is_live, .. } = *plan;
         let Params { algorithm, origin, scale, unit, capacity, quotient } = params;
-        let flags = [owner.is_separate, owner.evicts, is_live];
+        let is_plain = algorithm.is_token_bucket() && salt == 0 && id != NO_ID;
+        let flags = [owner.is_separate, owner.evicts, is_live, is_plain];
         let flags = flags.into_iter().rev().fold(0, |flags, flag| 2 * flags + u64::from(flag));
-        let head = algorithm as u64 | flags << 8 | u64::from(id) << 16 | u64::from(pool) << 32;
+        let head = u64::from(id) | (algorithm as u64) << 16 | flags << 24 | u64::from(pool) << 32;
         let [code, count, period, _] = policy.to_words();
         let words = [head, origin, scale, unit, capacity, quotient, salt, block_when_limited];
         let words = words.into_iter().chain([code, count, period, owner.tier.into()]);
@@ -176,19 +177,19 @@ impl PlanCell {
     }
 }
 
-/// A plan's algorithm, flags, id and pool.
+/// A plan's id, algorithm, flags and pool.
 #[derive(Clone, Copy)]
 pub(super) struct PlanHeader(u64);
 
 impl PlanHeader {
     #[inline(always)]
     pub(super) fn algorithm(self) -> Algorithm {
-        Algorithm::from_code(self.0 & 0xFF)
+        Algorithm::from_code(self.0 >> 16 & 0xFF)
     }
 
     #[inline(always)]
     fn flag(self, number: u32) -> bool {
-        self.0 >> (8 + number) & 1 == 1
+        self.0 >> (24 + number) & 1 == 1
     }
 
     #[inline(always)]
@@ -196,9 +197,15 @@ impl PlanHeader {
         self.flag(1)
     }
 
+    /// Whether it is a token bucket that has an id and no salt.
+    #[inline]
+    pub(super) fn is_plain(self) -> bool {
+        self.flag(3)
+    }
+
     #[inline(always)]
     pub(super) fn id(self) -> Id {
-        (self.0 >> 16) as Id
+        self.0 as Id
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ use super::plan::NO_ID;
 use super::{Engine, Plan};
 use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::{Gauge, Params, WordGauge, with_gauge};
+use crate::policy::Algorithm;
 use crate::store::table::{Caller, Change, Denied, Entry, Id, PINNED, Table};
 
 /// The bit of a word, above its state, that says that the count has an account (P4).
@@ -93,8 +94,8 @@ impl Reading {
     }
 }
 
-/// What a table has to know of the call that updates it.
-pub(super) struct Updater<'a> {
+/// What a table has to know of the call that updates it. Token buckets have code of their own.
+pub(super) struct Updater<'a, const IS_TOKEN_BUCKET: bool = false> {
     pub engine: &'a Engine,
     pub table: &'a Table,
     pub id: Id,
@@ -106,10 +107,19 @@ pub(super) struct Updater<'a> {
     pub now: Cell<u64>,
 }
 
-impl Updater<'_> {
+impl<const IS_TOKEN_BUCKET: bool> Updater<'_, IS_TOKEN_BUCKET> {
+    #[inline]
+    fn known(params: Params) -> Params {
+        if IS_TOKEN_BUCKET {
+            Params { algorithm: Algorithm::TokenBucket, ..params }
+        } else {
+            params
+        }
+    }
+
     #[inline(always)]
     fn weight_of_cost(&self, cost: u64) -> u64 {
-        let (params, now) = (&self.params, self.now.get());
+        let (params, now) = (&Self::known(self.params), self.now.get());
         let state = with_gauge!(params, 0, now, |gauge| gauge.charged(cost));
         with_gauge!(params, state, now, |gauge| gauge.weight())
     }
@@ -132,13 +142,18 @@ impl Updater<'_> {
     }
 }
 
-impl Caller for Updater<'_> {
+impl<const IS_TOKEN_BUCKET: bool> Caller for Updater<'_, IS_TOKEN_BUCKET> {
     #[inline(always)]
-    fn weight(&self, entry: Entry) -> u64 {
-        if entry.id != self.id || entry.word >= HAS_ACCOUNT {
-            return self.weight_under_another_plan(entry);
+    fn weigher(&self) -> impl Fn(Entry) -> u64 {
+        // Copies, so that the compiler works out once what all slots share.
+        let (id, params, now) = (self.id, self.params, self.now.get());
+        #[inline(always)]
+        move |entry: Entry| {
+            if entry.id != id || entry.word >= HAS_ACCOUNT {
+                return self.weight_under_another_plan(entry);
+            }
+            with_gauge!(&Self::known(params), entry.word, now, |gauge| gauge.weight())
         }
-        with_gauge!(&self.params, entry.word, self.now.get(), |gauge| gauge.weight())
     }
 
     #[inline(always)]
@@ -149,7 +164,7 @@ impl Caller for Updater<'_> {
     #[inline(always)]
     fn forget(&self, entry: Entry) {
         if cfg!(feature = "calendar")
-            && (entry.id != self.id || self.params.algorithm.is_calendar())
+            && (entry.id != self.id || Self::known(self.params).algorithm.is_calendar())
             && let Some((params, _)) = self.params_of(entry.id)
         {
             self.engine.watermark.raise_above(entry.word, &params, self.now.get());

@@ -66,6 +66,12 @@ impl Algorithm {
         cfg!(feature = "calendar") && self == Self::CalendarWindow
     }
 
+    /// GCRA decides as a token bucket does.
+    #[inline]
+    pub(crate) fn is_token_bucket(self) -> bool {
+        matches!(self, Self::TokenBucket | Self::Gcra)
+    }
+
     #[inline]
     pub(crate) fn is_bucket(self) -> bool {
         matches!(self, Self::TokenBucket | Self::Gcra | Self::LeakyBucket)

@@ -5,6 +5,13 @@
 #[inline]
 pub(crate) fn rarely() {}
 
+/// For a large value that goes to or comes from a call on a rare branch. That call needs it in
+/// memory, and this copy lets the other branches keep theirs in registers.
+#[inline(always)]
+pub(crate) fn apart<T: Copy>(value: T) -> T {
+    *std::hint::black_box(&value)
+}
+
 /// Starts loading the cache line that holds `address`.
 #[inline]
 pub(crate) fn prefetch<T>(address: *const T) {

@@ -22,6 +22,8 @@ use crossbeam_utils::Backoff;
 pub(crate) use loom::sync::{Mutex, MutexGuard, atomic::fence};
 #[cfg(dripgate_loom)]
 pub(crate) use model::{AtomicPair, AtomicPtr, AtomicU64};
+#[cfg(all(target_arch = "x86_64", not(dripgate_loom)))]
+pub(crate) use pair::detect_processor;
 #[cfg(all(test, not(dripgate_loom)))]
 pub(crate) use pause::{AtomicPair, AtomicPtr, AtomicU64};
 pub(crate) use segments::Segments;

@@ -4,7 +4,7 @@
 //! of two sizes at one address, so this rests on what x86-64 and AArch64 guarantee.
 
 #[cfg(target_arch = "x86_64")]
-pub(crate) use x86_64::AtomicPair;
+pub(crate) use x86_64::{AtomicPair, detect_processor};
 
 #[cfg(not(target_arch = "x86_64"))]
 pub(crate) use portable::AtomicPair;
@@ -14,7 +14,17 @@ pub(crate) use portable::AtomicPair;
 mod x86_64 {
     use std::arch::asm;
     use std::arch::x86_64::__m128i;
-    use std::sync::atomic::{AtomicU64, Ordering};
+    use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+    /// Intel and AMD promise that a 16-byte load is atomic only where there is AVX. It is noted here
+    /// because std's own test can make a call. Relaxed: `false` only costs time.
+    static HAS_AVX: AtomicBool = AtomicBool::new(false);
+
+    pub(crate) fn detect_processor() {
+        if !HAS_AVX.load(Ordering::Relaxed) {
+            HAS_AVX.store(std::is_x86_feature_detected!("avx"), Ordering::Relaxed);
+        }
+    }
 
     #[derive(Default)]
     #[repr(C, align(16))]
@@ -29,8 +39,8 @@ mod x86_64 {
         /// Both words at one instant. It acquires.
         #[inline]
         pub(crate) fn load(&self) -> [u64; 2] {
-            // Intel and AMD promise that the load below is atomic only where there is AVX.
-            if !std::is_x86_feature_detected!("avx") {
+            if !HAS_AVX.load(Ordering::Relaxed) {
+                crate::sync::hint::rarely();
                 return self.exchange([0; 2], [0; 2]).0;
             }
             let both: __m128i;
@@ -60,12 +70,12 @@ mod x86_64 {
             // atomic. The compiler keeps `rbx` for itself, so it is put back.
             unsafe {
                 asm!(
-                    "xchg rsi, rbx",
+                    "xchg r8, rbx",
                     "lock cmpxchg16b [rdi]",
                     "sete cl",
-                    "mov rbx, rsi",
+                    "mov rbx, r8",
                     in("rdi") self,
-                    inout("rsi") new[0] => _,
+                    inout("r8") new[0] => _,
                     in("rcx") new[1],
                     lateout("cl") swapped,
                     inout("rax") low,

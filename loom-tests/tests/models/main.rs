@@ -2,7 +2,7 @@
 
 mod accounts;
 mod blocks;
-mod bridge;
+mod clock;
 mod conversion;
 mod growth;
 mod in_flight;

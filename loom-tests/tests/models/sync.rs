@@ -1,4 +1,4 @@
-//! What the clock's bridge needs of `sync`: loom's atomics, behind constructors that are `const`.
+//! What the clock's interpolator needs of `sync`: loom's atomics, behind constructors that are `const`.
 
 use std::sync::OnceLock;
 

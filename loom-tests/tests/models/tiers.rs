@@ -91,10 +91,23 @@ fn a_check_stalls_while_its_plan_is_rewritten() {
         .with_tiers(&[("other", "unlimited")])
         .before(&[Check(KEY, 1)])
         .thread(&[Update(&[SetTier("other", "blocked")]), Update(&[SetTier(DEFAULT, "4/h")])])
-        .thread(&[Check(KEY, 2)])
+        .thread(&[InTier(DEFAULT, KEY, 2)])
         .after(&[Usage(KEY)])
         .with_stale_values(None)
         .must_give(&[Done, Done, Admitted, Used(3)]);
+}
+
+/// The copy of the default plan is rewritten, while the word keeps the id of the tier that it has left.
+#[test]
+fn a_check_stalls_while_the_default_plan_is_copied() {
+    Race::under("4/min")
+        .with_tiers(&[("other", "4/h")])
+        .before(&[Check(KEY, 1)])
+        .thread(&[Update(&[SetDefault("other")])])
+        .thread(&[Check(KEY, 2)])
+        .after(&[Usage(KEY)])
+        .with_stale_values(None)
+        .must_give(&[Done, Admitted, Used(3)]);
 }
 
 #[test]

@@ -31,13 +31,15 @@ pub(crate) struct Totals {
 }
 
 impl Counters {
+    /// `index` is that of these counters in their table.
     #[inline]
-    pub(crate) fn begin_write(&self) -> Write<'_> {
+    pub(super) fn begin_write(&self, index: usize) -> Write<'_> {
         // SeqCst, with the fence: either a change of policy sees this write under way, or the
         // writer sees that change (P3).
         let before = self.writes.fetch_add(1 << UNDER_WAY_BITS | 1, Ordering::SeqCst);
         fence_after_write();
-        Write { counters: self, number: before >> UNDER_WAY_BITS, has_inserted: false }
+        let nonce = Nonce(before >> UNDER_WAY_BITS << u8::BITS | index as u64);
+        Write { counters: self, nonce, has_inserted: false }
     }
 
     /// Whether no write is under way.
@@ -64,11 +66,25 @@ impl Counters {
     }
 }
 
+/// What no other write in the table has: its number on its counters, above their index.
+#[derive(Clone, Copy)]
+pub(super) struct Nonce(pub u64);
+
+impl Nonce {
+    #[inline]
+    pub(super) fn number(self) -> u64 {
+        self.0 >> u8::BITS
+    }
+
+    pub(super) fn index(self) -> usize {
+        usize::from(self.0 as u8)
+    }
+}
+
 /// A write that is under way until this is dropped.
-pub(crate) struct Write<'a> {
+pub(super) struct Write<'a> {
     counters: &'a Counters,
-    /// No other write on these counters has it.
-    pub(super) number: u64,
+    pub nonce: Nonce,
     pub has_inserted: bool,
 }
 

@@ -11,7 +11,7 @@
 //! - **G4.** A pending slot goes live only if its level was still the latest after the claim. So
 //!   whoever moves the key's buckets sees their marks count it.
 
-use super::level::{Found, Level};
+use super::level::Level;
 use super::{PROGRESS, Table};
 use crate::sync::{Ordering, fence, fence_after_write};
 
@@ -59,21 +59,11 @@ impl Table {
     }
 
     /// Whether what was just read in `level` is the truth, and not left behind by growth.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_latest(&self, level: &Level) -> bool {
         // Acquire: if a slot was frozen, the load below sees why.
         fence(Ordering::Acquire);
         self.progress().level() == level.number
-    }
-
-    /// The level that has the key, if any has (G3).
-    #[inline(always)]
-    pub(super) fn level_for(&self, key: u64) -> Option<&Level> {
-        let level = self.latest();
-        if level.is_migrated() && self.progress().level() == level.number {
-            return Some(level);
-        }
-        self.help_grow(Some(key))
     }
 
     /// The latest level, with all the keys in it.
@@ -116,10 +106,10 @@ impl Table {
         true
     }
 
-    /// Moves the buckets that could hold `key`, and the next few. Returns the level they go to.
-    #[cold]
+    /// Moves the buckets that could hold `key`, and a few more. Returns the level that then has the
+    /// key, if any has (G3).
     #[inline(never)]
-    fn help_grow(&self, key: Option<u64>) -> Option<&Level> {
+    pub(super) fn help_grow(&self, key: Option<u64>) -> Option<&Level> {
         let progress = self.progress();
         let new = self.level(progress.level())?;
         if !std::ptr::eq(new, self.latest()) {
@@ -136,10 +126,17 @@ impl Table {
                     break;
                 }
             }
-            let step = progress.moved()..old.buckets().min(progress.moved() + BUCKETS_PER_STEP);
-            step.clone().for_each(|bucket| self.move_bucket(old, new, bucket));
-            self.advance_to(Progress::new(new.number, step.end));
-            if step.end < old.buckets() {
+            // Threads first take different steps, and so do not fight over slots. Then all go over
+            // them in order, which finishes any that has stalled. Relaxed: it only says where to work.
+            let first = old.handed_out.fetch_add(BUCKETS_PER_STEP, Ordering::Relaxed);
+            let first =
+                if first < old.buckets() { first.max(progress.moved()) } else { progress.moved() };
+            let step = first..old.buckets().min(first + BUCKETS_PER_STEP);
+            step.for_each(|bucket| self.move_bucket(old, new, bucket));
+            let ahead = (progress.moved()..old.buckets()).take(4 * BUCKETS_PER_STEP);
+            let moved = progress.moved() + ahead.take_while(|bucket| old.is_moved(*bucket)).count();
+            self.advance_to(Progress::new(new.number, moved));
+            if moved < old.buckets() {
                 return Some(new);
             }
         }
@@ -151,14 +148,14 @@ impl Table {
         if old.is_moved(bucket) {
             return;
         }
-        for (line, slots) in old.lines().iter().enumerate().skip(2 * bucket).take(2) {
-            for slot in &slots.0 {
+        for line in old.lines().iter().skip(2 * bucket).take(2) {
+            for slot in &line.0 {
                 slot.freeze();
                 fence_after_write();
-                let found = Found { seen: slot.read_halves(), line };
+                let seen = slot.read_halves();
                 // A pending insert can no longer go live, and its thread starts again.
-                if found.seen.is_live() {
-                    let copy = (old.key_of(&found), found.seen.entry());
+                if seen.is_live() {
+                    let copy = (old.key_of(&seen), seen.entry());
                     let is_wanted = || {
                         // Acquire: if the new slot was read as some later call left it, this sees
                         // the mark that came before that call.

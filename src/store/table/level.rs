@@ -1,13 +1,19 @@
 //! One array of a table: where in it a key can be, and the search for it.
 
+use std::sync::atomic::AtomicUsize;
+
 use super::size::Size;
-use super::slot::{Id, LINE_SLOTS, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
+use super::slot::{Id, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
 use crate::store::array::Array;
 use crate::store::memory::Memory;
 use crate::sync::{AtomicU64, Ordering, hint};
 
 /// The buckets on a key's path. At 63% load, all are full for under one newcomer in 10^12.
 const PATH_LENGTH: usize = 16;
+
+/// A level of this size, 512 KiB, stays in the cache. Fetching ahead would there only take lines
+/// away from other cores.
+const CACHED_BUCKETS: usize = 4096;
 
 /// Each bucket has a mark: whether it has been moved, above a count of the keys that lie past it.
 const MARK_BITS: usize = 16;
@@ -20,36 +26,33 @@ fn scale(fraction: u64, range: usize) -> usize {
     ((u128::from(fraction) * range as u128) >> 64) as usize
 }
 
-pub(super) struct Level {
+pub(crate) struct Level {
     /// Lines `2n` and `2n + 1` are bucket `n`.
     lines: Array<Line>,
     /// Brings the highest bit of a key that counts to the top of a word.
     shift: u32,
+    /// The bit of an address that leads to a bucket's other line, if it is worth fetching ahead.
+    prefetched: usize,
     /// Whether this process has seen that the level before has been moved whole. A stale zero only
     /// costs time.
     is_migrated: AtomicU64,
     marks: Array<AtomicU64>,
+    /// The buckets that this process's threads have set out to move to the next level.
+    pub(super) handed_out: AtomicUsize,
     /// The buckets in each shard.
     rows: usize,
-    pub number: usize,
+    pub(super) number: usize,
 }
 
-/// A slot as it was seen, and the index of its line.
+/// What a level holds of a key.
 #[derive(Clone, Copy)]
-pub(super) struct Found<'a> {
-    pub seen: Snapshot<'a>,
-    pub line: usize,
-}
-
 pub(super) enum Search<'a> {
-    Live(Found<'a>),
-    Absent {
-        /// An unfinished insert of the key.
-        pending: Option<Found<'a>>,
-        /// The first slot of the key's home bucket that has never been used.
-        unused: Option<Found<'a>>,
-    },
-    /// The key's slot is being moved to the next level.
+    Live(Snapshot<'a>),
+    /// Only an unfinished insert.
+    Pending(Snapshot<'a>),
+    /// Nothing. This is the first slot of its home bucket that has never been used, if there is one.
+    Absent(Option<&'a Slot>),
+    /// A slot that is being moved to the next level.
     Frozen,
 }
 
@@ -60,8 +63,10 @@ impl Level {
         Some(Self {
             lines: memory.array(2 * number + 2, 2 * buckets)?,
             shift: u64::BITS - TAG_KEY_BITS - size.shard_bits,
+            prefetched: if buckets > CACHED_BUCKETS { size_of::<Line>() } else { 0 },
             is_migrated: AtomicU64::new((number == 0).into()),
             marks: memory.array(2 * number + 3, buckets.div_ceil(MARKS_PER_WORD))?,
+            handed_out: AtomicUsize::new(0),
             rows,
             number,
         })
@@ -121,39 +126,60 @@ impl Level {
     /// The first line to look in of each bucket on the key's path, which stays within its shard.
     #[inline]
     pub(super) fn path(&self, key: u64) -> impl Iterator<Item = usize> {
-        let home = self.home(key);
-        let further = move |depth| self.line_at(key, home, depth);
-        (0..self.rows.min(PATH_LENGTH))
-            .map(move |depth| if depth == 0 { home } else { further(depth) })
+        (0..self.path_length()).map(move |depth| self.line_at(key, depth))
     }
 
     #[inline]
-    fn line_at(&self, key: u64, home: usize, depth: usize) -> usize {
-        let in_shard = key << (u64::BITS - TAG_KEY_BITS);
+    fn path_length(&self) -> usize {
+        self.rows.min(PATH_LENGTH)
+    }
+
+    #[inline]
+    fn line_at(&self, key: u64, depth: usize) -> usize {
+        let (home, in_shard) = (self.home(key), key << (u64::BITS - TAG_KEY_BITS));
+        if depth == 0 {
+            return home;
+        }
         // Short enough that the path cannot come round to a bucket twice.
         let step = 1 + scale(in_shard.wrapping_mul(0x9E37_79B9_7F4A_7C15), self.rows / PATH_LENGTH);
         let (row, distance) = (scale(in_shard, self.rows), depth * step);
         home + 2 * distance - if row + distance < self.rows { 0 } else { 2 * self.rows }
     }
 
-    /// The key in a slot, with the bits that its shard stands for.
     #[inline]
-    pub(super) fn key_of(&self, Found { seen, line }: &Found<'_>) -> u64 {
-        // A level has under 2^32 lines, and this division is the quicker one.
-        let shard = *line as u32 / (2 * self.rows as u32).max(1);
-        u64::from(shard) << TAG_KEY_BITS | seen.key_bits()
+    fn bucket_of(&self, slot: &Slot) -> usize {
+        (std::ptr::from_ref(slot).addr() - self.lines.as_ptr().addr()) / size_of::<[Line; 2]>()
     }
 
-    /// See [`Table::find_at_home`](super::Table::find_at_home).
+    /// The key in a slot, with the bits that its shard stands for.
+    #[inline]
+    pub(super) fn key_of(&self, seen: &Snapshot<'_>) -> u64 {
+        // A level has under 2^32 buckets, and this division is the quicker one.
+        let shard = self.bucket_of(seen.slot) as u32 / (self.rows as u32).max(1);
+        seen.key_beside(u64::from(shard) << TAG_KEY_BITS)
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.lines.iter().flat_map(|line| &line.0)
+    }
+
+    /// The two lines of a bucket, in the order of a search.
+    #[inline]
+    pub(super) fn lines_from(&self, first: usize) -> impl Iterator<Item = &Line> {
+        (0..2).filter_map(move |second| self.lines.get(first ^ second))
+    }
+
+    pub(super) fn slots_on_path(&self, key: u64) -> impl Iterator<Item = &Slot> {
+        self.path(key).flat_map(|first| self.lines_from(first)).flat_map(|line| &line.0)
+    }
+
+    /// The key's slot, if it is in its home bucket and has this id. A miss proves nothing, and a hit
+    /// has to be proved by a change or by [`Snapshot::is_unchanged`]. Only charge through it (G3).
     #[inline(always)]
-    pub(super) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
+    pub(crate) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
         let ([line, other], tag) = (self.home_lines(key), Tag::new(key, id));
-        // A limiter without keys has only this one, and the compiler knows it.
-        if key == 0 && line.0[0].tag() == tag {
-            return Some(Snapshot { tag, ..line.0[0].read_halves() });
-        }
         // The same address as `other` if the array is aligned as it should be, in fewer steps.
-        hint::prefetch(std::ptr::from_ref(line).map_addr(|it| it ^ size_of::<Line>()));
+        hint::prefetch(std::ptr::from_ref(line).map_addr(|it| it ^ self.prefetched));
         let mut seen = line.select(|it| it == tag).read_halves();
         if seen.tag != tag {
             hint::rarely();
@@ -163,81 +189,65 @@ impl Level {
         (seen.tag == tag).then_some(Snapshot { tag, ..seen })
     }
 
+    /// The same, if it is in the very first slot.
+    #[inline]
+    pub(crate) fn find_in_first_slot(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
+        hint::rarely();
+        let (seen, tag) = (self.home_lines(0)[0].0[0].read_halves(), Tag::new(key, id));
+        (seen.tag == tag).then_some(Snapshot { tag, ..seen })
+    }
+
     /// Looks along the key's path, past the slot `skipped`. A slot never moves within a level, so a
     /// miss means that the key had none at some instant.
     #[inline(always)]
     pub(super) fn search(&self, key: u64, skipped: Option<&Slot>) -> Search<'_> {
-        let mut pending = None;
-        let home = self.home(key);
-        if let Some(ended) = self.search_bucket(key, (home, true), skipped, &mut pending) {
-            return ended;
-        } else if !self.has_overflowed(home / 2) {
-            return Search::Absent { pending, unused: None };
+        let [home, other] = self.home_lines(key);
+        hint::prefetch(self.marks.as_ptr().wrapping_add(self.home(key) / 2 / MARKS_PER_WORD));
+        let in_bucket = match home.lacks(key, skipped) {
+            Some(None) => other.lacks(key, skipped),
+            in_line => in_line,
+        };
+        match in_bucket {
+            None => hint::apart(self.search_from(0, key, skipped)),
+            Some(None) if self.has_overflowed(self.home(key) / 2) => {
+                hint::apart(self.search_from(1, key, skipped))
+            }
+            Some(unused) => Search::Absent(unused),
         }
-        self.search_past_home(key, skipped, pending)
     }
 
+    /// The same, past the first `depth` buckets.
     #[inline(never)]
-    fn search_past_home<'a>(
-        &'a self,
-        key: u64,
-        skipped: Option<&Slot>,
-        mut pending: Option<Found<'a>>,
-    ) -> Search<'a> {
-        for first in self.path(key).skip(1) {
-            if let Some(ended) = self.search_bucket(key, (first, false), skipped, &mut pending) {
-                return ended;
-            } else if !self.has_overflowed(first / 2) {
+    fn search_from(&self, depth: usize, key: u64, skipped: Option<&Slot>) -> Search<'_> {
+        let mut pending = None;
+        for depth in depth..self.path_length() {
+            let first = self.line_at(key, depth);
+            for line in self.lines_from(first) {
+                let tags = line.tags();
+                for (slot, tag) in line.0.iter().zip(tags) {
+                    if !tag.is_for(key) || skipped.is_some_and(|it| std::ptr::eq(it, slot)) {
+                        continue;
+                    }
+                    let seen = slot.read();
+                    if seen.is_frozen() {
+                        return Search::Frozen;
+                    } else if seen.tag.is_for(key) && seen.is_live() {
+                        return Search::Live(seen);
+                    } else if seen.tag.is_for(key) {
+                        pending = pending.or(Some(seen));
+                    }
+                }
+                // No key lies past a slot that has never been used (T2).
+                if let unused @ Some(_) = line.first_unused(tags) {
+                    let absent = Search::Absent(unused.filter(|_| depth == 0));
+                    return pending.map_or(absent, Search::Pending);
+                }
+            }
+            if !self.has_overflowed(first / 2) {
                 break;
             }
         }
-        Search::Absent { pending, unused: None }
-    }
-
-    /// `None` if the key can still lie past the bucket that has the line `first`.
-    #[inline(always)]
-    fn search_bucket<'a>(
-        &'a self,
-        key: u64,
-        (first, is_home): (usize, bool),
-        skipped: Option<&Slot>,
-        pending: &mut Option<Found<'a>>,
-    ) -> Option<Search<'a>> {
-        if let ended @ Some(_) = self.search_line(key, (first, is_home), skipped, pending) {
-            return ended;
-        }
-        self.search_line(key, (first ^ 1, is_home), skipped, pending)
-    }
-
-    #[inline(always)]
-    fn search_line<'a>(
-        &'a self,
-        key: u64,
-        (line, is_home): (usize, bool),
-        skipped: Option<&Slot>,
-        pending: &mut Option<Found<'a>>,
-    ) -> Option<Search<'a>> {
-        let slots = self.lines.get(line)?;
-        // Each is loaded once, so that no slot is both missed as the key's and passed as used.
-        let (tags, skipped) = (slots.tags(), skipped.map_or(std::ptr::null(), std::ptr::from_ref));
-        let is_ours =
-            |index: usize| tags[index].is_for(key) && !std::ptr::eq(skipped, &slots.0[index]);
-        // The compiler unrolls this test, and not the loop.
-        if (0..LINE_SLOTS).any(is_ours) {
-            for index in (0..LINE_SLOTS).filter(|index| is_ours(*index)) {
-                let found = Found { seen: slots.0[index].read(), line };
-                if found.seen.is_frozen() {
-                    return Some(Search::Frozen);
-                } else if found.seen.tag.is_for(key) && found.seen.is_live() {
-                    return Some(Search::Live(found));
-                } else if found.seen.tag.is_for(key) {
-                    *pending = pending.or(Some(found));
-                }
-            }
-        }
-        // No key lies past a slot that has never been used (T2).
-        let unused = Found { seen: slots.first_unused(tags)?.as_unused(), line };
-        Some(Search::Absent { pending: *pending, unused: is_home.then_some(unused) })
+        pending.map_or(Search::Absent(None), Search::Pending)
     }
 
     #[inline]
@@ -271,14 +281,21 @@ impl Level {
     }
 
     #[inline]
-    pub(super) fn is_at_home(&self, key: u64, line: usize) -> bool {
-        line / 2 == self.home(key) / 2
+    pub(super) fn is_at_home(&self, key: u64, slot: &Slot) -> bool {
+        self.bucket_of(slot) == self.home(key) / 2
     }
 
-    /// Counts the key in each bucket that its path passes before `line`, or with -1 takes it out.
+    /// Counts the key in each bucket that its path passes before `slot`, or with -1 takes it out.
+    #[inline(always)]
+    pub(super) fn count_overflow(&self, key: u64, slot: &Slot, change: i64) {
+        if !self.is_at_home(key, slot) {
+            self.change_marks(key, self.bucket_of(slot), change);
+        }
+    }
+
     #[inline(never)]
-    pub(super) fn count_overflow(&self, key: u64, line: usize, change: i64) {
-        let passed = self.path(key).map(|first| first / 2).take_while(|bucket| *bucket != line / 2);
+    fn change_marks(&self, key: u64, end: usize, change: i64) {
+        let passed = self.path(key).map(|first| first / 2).take_while(|bucket| *bucket != end);
         for (word, shift) in passed.filter_map(|bucket| self.mark(bucket)) {
             // Relaxed: the CAS that follows a rise publishes it, and a late fall only costs time.
             word.fetch_add((change << shift) as u64, Ordering::Relaxed);
@@ -286,10 +303,10 @@ impl Level {
     }
 
     /// Takes the key out of a slot. False if the slot has changed.
-    pub(super) fn vacate(&self, key: u64, found: &Found<'_>) -> bool {
-        let is_vacated = found.seen.vacate();
+    pub(super) fn vacate(&self, key: u64, seen: Snapshot<'_>) -> bool {
+        let is_vacated = seen.vacate();
         if is_vacated {
-            self.count_overflow(key, found.line, -1);
+            self.count_overflow(key, seen.slot, -1);
         }
         is_vacated
     }

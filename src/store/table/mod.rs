@@ -29,6 +29,7 @@ mod numbers;
 mod recovery;
 mod size;
 mod slot;
+mod vacancy;
 
 use once_cell::race::OnceBox;
 
@@ -37,13 +38,15 @@ use super::memory::Memory;
 use crate::error::{Error, ErrorKind};
 use crate::sync::{AtomicPtr, AtomicU64, Ordering, hint, thread_number, until_done};
 use crate::trace::TableLabel;
+use counters::Write;
 pub(crate) use counters::{Counters, Totals};
-pub use insert::WhenFull;
-use level::{Found, Level, Search};
+pub(crate) use level::Level;
+use level::Search;
 pub(crate) use numbers::{Reusable, Updated};
 pub(crate) use size::{KEY_MASK, SHORT_KEY_MASK, Size};
 use size::{LEVELS, MOST_KEYS};
 pub(crate) use slot::{Entry, IDS, Id, Snapshot};
+pub use vacancy::WhenFull;
 
 /// What to do with a key's entry.
 #[derive(Clone, Copy)]
@@ -69,8 +72,9 @@ pub(crate) const PINNED: u64 = u64::MAX;
 pub(crate) trait Caller {
     const MAY_GROW: bool = true;
 
-    /// What taking another key's slot would forget: 0 for nothing, [`PINNED`] if that is not allowed.
-    fn weight(&self, entry: Entry) -> u64;
+    /// Tells what taking another key's slot would forget: 0 for nothing, [`PINNED`] if that is not
+    /// allowed.
+    fn weigher(&self) -> impl Fn(Entry) -> u64;
 
     /// If a full table may evict, the weight that the newcomer will have.
     #[inline]
@@ -123,6 +127,8 @@ impl Table {
 
     /// One with `max_keys` takes and touches all the memory that it will ever use.
     pub(crate) fn in_memory(size: Size, memory: Memory, precedence: u64) -> Result<Self, Error> {
+        #[cfg(all(target_arch = "x86_64", not(dripgate_loom)))]
+        crate::sync::detect_processor();
         let allocate = || {
             let (status, counters) = (memory.array(0, 3)?, memory.array(1, size.counter_shards())?);
             let (latest, levels) = (AtomicPtr::default(), Default::default());
@@ -171,7 +177,7 @@ impl Table {
 
     #[inline]
     #[allow(unsafe_code)]
-    fn latest(&self) -> &Level {
+    pub(crate) fn latest(&self) -> &Level {
         // SAFETY: it has pointed to a box in `levels` since `in_memory`, and those outlive `&self`.
         // Acquire: shows the level's fields.
         unsafe { &*self.latest.load(Ordering::Acquire) }
@@ -184,23 +190,22 @@ impl Table {
     }
 
     /// This thread's counters, and their index.
-    #[inline]
+    #[inline(always)]
     fn counters(&self) -> (&Counters, usize) {
         let index = thread_number() & (self.counters.len() - 1);
         (&self.counters[index], index)
+    }
+
+    #[inline(always)]
+    fn begin_write(&self) -> Write<'_> {
+        let (counters, index) = self.counters();
+        counters.begin_write(index)
     }
 
     /// Starts loading the key's home line.
     #[inline]
     pub(crate) fn prefetch(&self, key: u64) {
         hint::prefetch(self.latest().home_lines(key)[0]);
-    }
-
-    /// The key's slot, if it is in its home bucket and has this id. A miss proves nothing, and a hit
-    /// has to be proved by a change or by [`Snapshot::is_unchanged`]. Only charge through it (G3).
-    #[inline(always)]
-    pub(crate) fn find_at_home(&self, key: u64, id: Id) -> Option<Snapshot<'_>> {
-        self.latest().find_at_home(key, id)
     }
 
     /// Whether one line shows that the key has no entry, as it does for most absent keys.
@@ -225,13 +230,13 @@ impl Table {
                 return Some(seen.entry());
             }
         }
-        self.find(key).map(|(_, found)| found.seen.entry())
+        self.find(key).map(|(_, seen)| seen.entry())
     }
 
     #[inline(never)]
-    fn find(&self, key: u64) -> Option<(&Level, Found<'_>)> {
-        match self.search(key, None)? {
-            (level, Search::Live(found)) => Some((level, found)),
+    fn find(&self, key: u64) -> Option<(&Level, Snapshot<'_>)> {
+        match self.search(key)? {
+            (level, Search::Live(seen)) => Some((level, seen)),
             _ => None,
         }
     }
@@ -239,14 +244,24 @@ impl Table {
     /// What the latest level holds of the key, which is never [`Search::Frozen`]. `None` only if
     /// another process has grown the table and this one cannot map that level.
     #[inline(always)]
-    fn search(&self, key: u64, skipped: Option<&slot::Slot>) -> Option<(&Level, Search<'_>)> {
+    fn search(&self, key: u64) -> Option<(&Level, Search<'_>)> {
+        let level = self.latest();
+        if level.is_migrated()
+            && let search = level.search(key, None)
+            && self.is_conclusive(level, search)
+        {
+            return Some((level, search));
+        }
+        hint::rarely();
+        hint::apart(self.search_during_growth(key))
+    }
+
+    #[inline(never)]
+    fn search_during_growth(&self, key: u64) -> Option<(&Level, Search<'_>)> {
         loop {
-            let level = self.level_for(key)?;
-            match level.search(key, skipped) {
-                found @ Search::Live(_) => return Some((level, found)),
-                absent @ Search::Absent { .. } if self.is_latest(level) => {
-                    return Some((level, absent));
-                }
+            let level = self.help_grow(Some(key))?;
+            match level.search(key, None) {
+                search if self.is_conclusive(level, search) => return Some((level, search)),
                 // Only a damaged file has a frozen slot in its latest level.
                 _ if self.is_latest(level) => return None,
                 _ => {}
@@ -254,53 +269,59 @@ impl Table {
         }
     }
 
+    #[inline(always)]
+    fn is_conclusive(&self, level: &Level, search: Search<'_>) -> bool {
+        match search {
+            Search::Live(_) => true,
+            Search::Pending(_) | Search::Absent(_) => self.is_latest(level),
+            Search::Frozen => false,
+        }
+    }
+
     /// Has `decide` choose what becomes of the key's entry, and makes that change as one step. It
     /// is called again whenever another thread got in first, so it must change nothing itself.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn update<R>(
         &self,
         key: u64,
         caller: &impl Caller,
         mut decide: impl FnMut(Option<Entry>) -> (Change, R),
     ) -> Result<R, Denied> {
-        until_done(
-            #[inline(always)]
-            || self.try_update(key, caller, &mut decide).transpose(),
-        )
+        until_done(|| self.try_update(key, caller, &mut decide).transpose())
     }
 
-    /// `None` if it lost a race.
+    /// The same, or `None` if it lost a race.
     #[inline(always)]
-    fn try_update<R>(
+    pub(crate) fn try_update<R>(
         &self,
         key: u64,
         caller: &impl Caller,
-        decide: &mut impl FnMut(Option<Entry>) -> (Change, R),
+        mut decide: impl FnMut(Option<Entry>) -> (Change, R),
     ) -> Result<Option<R>, Denied> {
-        let (level, search) = self.search(key, None).ok_or(Denied::Full)?;
+        let (level, search) = self.search(key).ok_or(Denied::Full)?;
         let (found, is_elsewhere) = match search {
-            Search::Live(found) => (Some((level, found)), false),
+            Search::Live(seen) => (Some((level, seen)), false),
             _ => (caller.other_tables().and_then(|mut all| all.find_map(|it| it.find(key))), true),
         };
         caller.is_current().then_some(()).ok_or(Denied::Outdated)?;
-        let (change, result) = decide(found.map(|(_, found)| found.seen.entry()));
+        let (change, result) = decide(found.map(|(_, seen)| seen.entry()));
         let is_done = match (found, change) {
             (_, Change::None) | (None, Change::Remove) => true,
             (None, Change::Put(entry)) => {
                 return self.insert((level, search), (key, entry, result), caller, decide);
             }
-            (Some((level, found)), Change::Remove) => level.vacate(key, &found),
+            (Some((level, seen)), Change::Remove) => level.vacate(key, seen),
             // With nothing to bring along, the key can move to the table where it belongs.
-            (Some((level, found)), _) if is_elsewhere && caller.weight(found.seen.entry()) == 0 => {
-                caller.forget(found.seen.entry());
-                level.vacate(key, &found);
+            (Some((level, seen)), _) if is_elsewhere && caller.weigher()(seen.entry()) == 0 => {
+                caller.forget(seen.entry());
+                level.vacate(key, seen);
                 false
             }
-            (Some((_, Found { seen, .. })), Change::Put(entry)) if entry.id == seen.entry().id => {
+            (Some((_, seen)), Change::Put(entry)) if entry.id == seen.entry().id => {
                 seen.replace_word(entry.word)
             }
-            (Some((_, Found { seen, .. })), Change::Put(entry)) => {
-                let _write = self.counters().0.begin_write();
+            (Some((_, seen)), Change::Put(entry)) => {
+                let _write = self.begin_write();
                 caller.is_current().then_some(()).ok_or(Denied::Outdated)?;
                 seen.replace(key, entry)
             }
@@ -312,13 +333,8 @@ impl Table {
     /// once. If the table grows meanwhile, its entry may be the one that it had then.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (u64, Entry)> {
         self.finish_growing().into_iter().flat_map(|level| {
-            let lines = level.lines().iter().enumerate();
-            lines
-                .flat_map(|(line, slots)| {
-                    slots.0.iter().map(move |it| Found { seen: it.read(), line })
-                })
-                .filter(|found| found.seen.is_live())
-                .map(|found| (level.key_of(&found), found.seen.entry()))
+            let live = level.slots().map(|slot| slot.read()).filter(Snapshot::is_live);
+            live.map(|seen| (level.key_of(&seen), seen.entry()))
         })
     }
 

@@ -10,8 +10,8 @@ pub(crate) struct Reusable<F: Fn(u64) -> bool>(pub F);
 
 impl<F: Fn(u64) -> bool> Caller for Reusable<F> {
     #[inline]
-    fn weight(&self, entry: Entry) -> u64 {
-        if self.0(entry.word) { 0 } else { PINNED }
+    fn weigher(&self) -> impl Fn(Entry) -> u64 {
+        |entry| if self.0(entry.word) { 0 } else { PINNED }
     }
 }
 
@@ -32,7 +32,7 @@ impl Table {
     /// The same in a table whose numbers never change and are never removed.
     #[inline(always)]
     pub(crate) fn permanent_number(&self, key: u64) -> Option<u64> {
-        match self.find_at_home(key, NUMBER) {
+        match self.latest().find_at_home(key, NUMBER) {
             Some(seen) => Some(seen.word),
             None => self.look_up(key).map(|entry| entry.word),
         }

@@ -1,6 +1,6 @@
 //! What a shared file needs of a table, to bring it through a reboot or damage.
 
-use super::level::{Found, Level, Search};
+use super::level::{Level, Search};
 use super::{Entry, Table};
 
 impl Table {
@@ -16,10 +16,8 @@ impl Table {
         number: usize,
     ) -> Option<impl Iterator<Item = (u64, Entry)>> {
         let level = self.level(number)?;
-        let slots = level.lines().iter().enumerate().flat_map(|(line, slots)| {
-            slots.0.iter().map(move |it| Found { seen: it.read_halves(), line })
-        });
-        Some(slots.filter(|it| it.seen.is_live()).map(|it| (level.key_of(&it), it.seen.entry())))
+        let live = level.slots().map(|slot| slot.read_halves()).filter(|seen| seen.is_live());
+        Some(live.map(|seen| (level.key_of(&seen), seen.entry())))
     }
 }
 
@@ -28,16 +26,13 @@ impl Level {
     /// its own marks, take those back, and start again for ever. A count too many only costs time.
     #[cold]
     pub(super) fn mend_marks(&self, key: u64) {
-        let slot_in = |line: usize| {
-            let slot = self.lines().get(line)?.0.iter().find(|slot| slot.tag().is_for(key))?;
-            Some(Found { seen: slot.read(), line })
-        };
-        if let Some(found) = self.path(key).flat_map(|first| [first, first ^ 1]).find_map(slot_in)
-            && found.seen.tag.is_for(key)
-            && matches!(self.search(key, None), Search::Absent { pending: None, .. })
-            && found.seen.is_unchanged()
+        if let Some(slot) = self.slots_on_path(key).find(|slot| slot.tag().is_for(key))
+            && let seen = slot.read()
+            && seen.tag.is_for(key)
+            && matches!(self.search(key, None), Search::Absent(_))
+            && seen.is_unchanged()
         {
-            self.count_overflow(key, found.line, 1);
+            self.count_overflow(key, slot, 1);
         }
     }
 }

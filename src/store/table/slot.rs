@@ -134,15 +134,30 @@ impl Line {
         self.has_unused() && !others.iter().any(|slot| slot.tag().is_for(key))
     }
 
-    #[inline]
+    /// Each is loaded once, so that no slot is both missed as a key's and passed as used.
+    #[inline(always)]
     pub(super) fn tags(&self) -> [Tag; LINE_SLOTS] {
         let mut tags = [Tag(0); LINE_SLOTS];
         (0..LINE_SLOTS).for_each(|index| tags[index] = self.0[index].tag());
         tags
     }
 
+    /// Unless a slot other than `skipped` is the key's, the first that has never been used.
+    #[inline(always)]
+    pub(super) fn lacks(&self, key: u64, skipped: Option<&Slot>) -> Option<Option<&Slot>> {
+        let (tags, skipped) = (self.tags(), skipped.map_or(std::ptr::null(), std::ptr::from_ref));
+        let mut least = u64::MAX;
+        for index in 0..LINE_SLOTS {
+            if tags[index].is_for(key) && !std::ptr::eq(skipped, &self.0[index]) {
+                return None;
+            }
+            least = least.min(tags[index].0);
+        }
+        Some(if Tag(least).is_unused() { self.first_unused(tags) } else { None })
+    }
+
     /// The first slot that had never been used when `tags` were loaded.
-    #[inline]
+    #[inline(always)]
     pub(super) fn first_unused(&self, tags: [Tag; LINE_SLOTS]) -> Option<&Slot> {
         let earlier = |found, index: usize| {
             select_unpredictable(tags[index].is_unused(), Some(&self.0[index]), found)
@@ -171,9 +186,10 @@ impl Snapshot<'_> {
         Entry { id: self.tag.id(), word: self.word }
     }
 
+    /// Its key, given any `other` of the same shard.
     #[inline]
-    pub(super) fn key_bits(&self) -> u64 {
-        self.tag.0 >> KEY_SHIFT
+    pub(super) fn key_beside(&self, other: u64) -> u64 {
+        other >> TAG_KEY_BITS << TAG_KEY_BITS | self.tag.0 >> KEY_SHIFT
     }
 
     #[inline]

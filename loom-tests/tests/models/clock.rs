@@ -1,12 +1,12 @@
-//! The seqlock of the clock's bridge: no reading mixes two lines.
+//! The seqlock of the clock's interpolator: no reading mixes two segments.
 
-#[path = "../../../src/clock/bridge.rs"]
+#[path = "../../../src/clock/interpolator.rs"]
 mod source;
 
 use std::sync::Arc;
 
 use dripgate_loom::search;
-use source::{Bridge, TimeSources};
+use source::{Interpolator, TimeSources};
 
 use crate::race::spawn;
 
@@ -30,20 +30,20 @@ impl TimeSources for Instant {
 }
 
 /// The counter has run for hours, and its rate changes a little after 10 ms. So the slope of one
-/// line with the intercept of the next is seconds off.
+/// segment with the intercept of the next is seconds off.
 fn at(nanos: u64) -> Instant {
     let faster = nanos.saturating_sub(10 * MILLISECOND) / 1_000;
     Instant { ticks: (1 << 45) + 2 * nanos + faster, nanos }
 }
 
-/// Reads at each of `times` on a thread of its own, while the line from 10 to 11 ms is in use.
+/// Reads at each of `times` on a thread of its own, while the segment from 10 to 11 ms is in use.
 fn readings_are_true(times: &'static [u64]) {
     search((0, Some(3)), move || {
-        let bridge = Arc::new(Bridge::new());
-        [6, 8, 10].into_iter().for_each(|time| _ = bridge.read(&at(time * MILLISECOND), 0));
+        let clock = Arc::new(Interpolator::new());
+        [6, 8, 10].into_iter().for_each(|time| _ = clock.read(&at(time * MILLISECOND), 0));
         let read = |&time: &u64| {
-            let bridge = bridge.clone();
-            spawn(move || bridge.read(&at(time), 0))
+            let clock = clock.clone();
+            spawn(move || clock.read(&at(time), 0))
         };
         let threads: Vec<_> = times.iter().map(read).collect();
         let readings: Vec<_> = threads.into_iter().map(|it| it.join().unwrap()).collect();
@@ -56,11 +56,11 @@ fn readings_are_true(times: &'static [u64]) {
 }
 
 #[test]
-fn a_reading_races_the_next_line() {
+fn a_reading_races_the_next_segment() {
     readings_are_true(&[10_500_000, 12_000_000]);
 }
 
 #[test]
-fn two_threads_find_the_line_expired() {
+fn two_threads_find_the_segment_expired() {
     readings_are_true(&[12_000_000, 12_000_100]);
 }

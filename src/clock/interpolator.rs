@@ -1,9 +1,9 @@
 //! The cycle counter, tied to the operating system's monotonic clock.
 //!
 //! The counter is several times cheaper to read, but its rate is not known exactly and it can jump.
-//! So it only *bridges* a millisecond from a reading of the true clock. Whoever finds the bridge
-//! expired reads that clock, and lays the next one unless another thread is doing so. No error
-//! outlives a bridge, and none is longer than one.
+//! So it only measures the millisecond after a sample of the true clock: one *segment*. Whoever finds
+//! the segment over reads that clock, and starts the next unless another thread is doing so. No error
+//! outlives a segment, and none is longer than one.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -12,10 +12,10 @@ use crossbeam_utils::CachePadded;
 use crate::sync::hint;
 use crate::sync::statics::{AtomicBool, AtomicU64, fence};
 
-/// At NTP's steepest slew of 500 ppm, a bridge this long is off by half a microsecond.
-const BRIDGE_NANOS: u64 = 1_000_000;
+/// At NTP's steepest slew of 500 ppm, a segment this long is off by half a microsecond.
+const SEGMENT_NANOS: u64 = 1_000_000;
 /// Readings of the true clock further apart than this were interrupted, and mark no one instant.
-const LONGEST_PAIRING: u64 = 1_000;
+const LONGEST_SAMPLE: u64 = 1_000;
 /// Two measurements of the counter's rate agree if they are within one part in this many.
 const AGREEMENT: u64 = 1_000;
 
@@ -28,7 +28,7 @@ pub(super) trait TimeSources {
 }
 
 /// A straight line from ticks to time. `start` doubles as the sequence number of a seqlock.
-struct Line {
+struct Segment {
     start: AtomicU64,
     length: AtomicU64,
     /// In 2^-64ths of a nanosecond per tick.
@@ -46,109 +46,109 @@ fn slope(nanos: u64, ticks: u64) -> Option<u64> {
     (u128::from(nanos) << 64).checked_div(ticks.into())?.try_into().ok()
 }
 
-/// Relaxed throughout: only the thread that holds `is_laying` uses it.
-struct Pairing {
+/// Relaxed throughout: only the thread that holds `is_renewing` uses it.
+struct Sample {
     ticks: AtomicU64,
     time: AtomicU64,
-    /// The rate measured up to this pairing.
+    /// The rate measured up to this sample.
     rate: AtomicU64,
 }
 
-pub(super) struct Bridge {
-    line: CachePadded<Line>,
-    /// Where the last line ends. A jump of the counter can cut it short, but not take time back.
-    floor: AtomicU64,
-    is_laying: AtomicBool,
-    last: Pairing,
+pub(super) struct Interpolator {
+    segment: CachePadded<Segment>,
+    /// Where the last segment ends. A jump of the counter can cut it short, but not take time back.
+    last_end: AtomicU64,
+    is_renewing: AtomicBool,
+    last: Sample,
 }
 
-impl Bridge {
+impl Interpolator {
     pub(super) const fn new() -> Self {
         const fn zero() -> AtomicU64 {
             AtomicU64::new(0)
         }
         Self {
-            line: CachePadded::new(Line {
+            segment: CachePadded::new(Segment {
                 start: zero(),
                 length: zero(),
                 slope: zero(),
                 intercept: zero(),
             }),
-            floor: zero(),
-            is_laying: AtomicBool::new(false),
-            last: Pairing { ticks: zero(), time: zero(), rate: zero() },
+            last_end: zero(),
+            is_renewing: AtomicBool::new(false),
+            last: Sample { ticks: zero(), time: zero(), rate: zero() },
         }
     }
 
     /// Monotonic nanoseconds plus `offset`, wrapping. It never waits for another thread.
     #[inline(always)]
     pub(super) fn read(&self, sources: &impl TimeSources, offset: u64) -> u64 {
-        match self.on_line(sources, offset) {
+        match self.in_segment(sources, offset) {
             Some(time) => time,
-            None => self.read_off_line(sources).wrapping_add(offset),
+            None => self.read_past_segment(sources).wrapping_add(offset),
         }
     }
 
     #[inline(always)]
-    fn on_line(&self, sources: &impl TimeSources, offset: u64) -> Option<u64> {
-        let (line, ticks) = (&*self.line, sources.ticks());
-        // Acquire: shows the line that was published under this start.
-        let start = line.start.load(Acquire);
-        // Relaxed: the loads of `start` on either side order them.
-        let (length, slope) = (line.length.load(Relaxed), line.slope.load(Relaxed));
-        let intercept = line.intercept.load(Relaxed).wrapping_add(offset);
-        // Acquire: if one of those was a later line's, the next load sees that this one has gone.
+    fn in_segment(&self, sources: &impl TimeSources, offset: u64) -> Option<u64> {
+        let (segment, ticks) = (&*self.segment, sources.ticks());
+        // Acquire: shows the segment that was published under this start.
+        let start = segment.start.load(Acquire);
+        // Relaxed, all three: the loads of `start` on either side order them.
+        (ticks.wrapping_sub(start) < segment.length.load(Relaxed)).then_some(())?;
+        let elapsed = times(ticks, segment.slope.load(Relaxed));
+        let time = elapsed.wrapping_add(segment.intercept.load(Relaxed).wrapping_add(offset));
+        // Acquire: if one of those was a later segment's, the next load sees that this one has gone.
         fence(Acquire);
-        (ticks.wrapping_sub(start) < length && line.start.load(Relaxed) == start)
-            .then(|| times(ticks, slope).wrapping_add(intercept))
+        (segment.start.load(Relaxed) == start).then_some(time)
     }
 
     #[cold]
     #[inline(never)]
-    fn read_off_line(&self, sources: &impl TimeSources) -> u64 {
-        // Acquire: shows the line that ends there, so a floor still ahead is not taken for the time.
-        let time = self.floor.load(Acquire).max(sources.monotonic());
+    fn read_past_segment(&self, sources: &impl TimeSources) -> u64 {
+        // Acquire: shows the segment that ends there, so an end still ahead is not taken for the time.
+        let time = self.last_end.load(Acquire).max(sources.monotonic());
         // Acquire and Release: hand `last` from one thread to the next. The load spares a write.
-        if !self.is_laying.load(Relaxed) && !self.is_laying.swap(true, Acquire) {
+        if !self.is_renewing.load(Relaxed) && !self.is_renewing.swap(true, Acquire) {
             hint::finish_loads();
-            if self.on_line(sources, 0).is_none() {
-                self.lay(sources);
+            if self.in_segment(sources, 0).is_none() {
+                self.renew(sources);
             }
-            self.is_laying.store(false, Release);
+            self.is_renewing.store(false, Release);
         }
         hint::finish_loads();
-        self.on_line(sources, 0).unwrap_or(time)
+        self.in_segment(sources, 0).unwrap_or(time)
     }
 
-    /// Lays a line from now, if the counter has kept one rate over the last two spans.
-    fn lay(&self, sources: &impl TimeSources) {
+    /// Starts a segment from now, if the counter has kept one rate over the last two spans.
+    fn renew(&self, sources: &impl TimeSources) {
         let (before, ticks) = (sources.monotonic(), sources.ticks());
         let (time, last) = (sources.monotonic(), &self.last);
-        let (line, elapsed) = (&*self.line, time.saturating_sub(last.time.load(Relaxed)));
-        // Retires the old line, or a counter that has jumped back would run along it again. Half the
+        let (segment, elapsed) = (&*self.segment, time.saturating_sub(last.time.load(Relaxed)));
+        // Retires the old segment, or a counter that has jumped back would run along it again. Half the
         // counter's range away, this start matches no reading. Relaxed: the fence below orders it.
-        line.start.store(ticks ^ 1 << 63, Relaxed);
-        if time.saturating_sub(before) > LONGEST_PAIRING || elapsed < BRIDGE_NANOS / 2 {
+        segment.start.store(ticks ^ 1 << 63, Relaxed);
+        if time.saturating_sub(before) > LONGEST_SAMPLE || elapsed < SEGMENT_NANOS / 2 {
             return;
         }
         last.time.store(time, Relaxed);
         let rate = slope(elapsed, ticks.wrapping_sub(last.ticks.swap(ticks, Relaxed))).unwrap_or(0);
         let agrees = last.rate.swap(rate, Relaxed).abs_diff(rate) < rate / AGREEMENT;
         let length =
-            slope(BRIDGE_NANOS, rate).filter(|it| agrees && ticks.checked_add(*it).is_some());
+            slope(SEGMENT_NANOS, rate).filter(|it| agrees && ticks.checked_add(*it).is_some());
         let Some(length) = length else { return };
 
         // It starts where the last one ended, if that is later, and aims at the true time.
-        let (from, to) = (time.max(self.floor.load(Relaxed)), time + BRIDGE_NANOS);
+        let (from, to) = (time.max(self.last_end.load(Relaxed)), time + SEGMENT_NANOS);
         let slope = slope(to.saturating_sub(from), length).unwrap_or(rate);
-        // Release: pairs with the fence in `on_line`.
+        // Release: pairs with the fence in `in_segment`.
         fence(Release);
-        line.length.store(length, Relaxed);
-        line.slope.store(slope, Relaxed);
-        line.intercept.store(from.wrapping_sub(times(ticks, slope)), Relaxed);
+        segment.length.store(length, Relaxed);
+        segment.slope.store(slope, Relaxed);
+        segment.intercept.store(from.wrapping_sub(times(ticks, slope)), Relaxed);
         // Release, both: they pair with the loads of the same cells.
-        line.start.store(ticks, Release);
-        self.floor.store(to, Release);
+        segment.start.store(ticks, Release);
+        self.last_end.store(to, Release);
     }
 }
 
@@ -162,7 +162,7 @@ mod tests {
 
     /// A machine whose counter does as it is told.
     struct Injected {
-        bridge: Bridge,
+        interpolator: Interpolator,
         time: u64,
         /// In millionths of a tick.
         counted: u128,
@@ -185,14 +185,14 @@ mod tests {
     impl Injected {
         fn up_for_a_day(ticks_per_million_nanos: u64) -> Self {
             let mut machine = Self {
-                bridge: Bridge::new(),
+                interpolator: Interpolator::new(),
                 time: 0,
                 counted: u128::from(86_400 * SECOND) * u128::from(ticks_per_million_nanos),
                 ticks_per_million_nanos,
                 slow_readings: Cell::new(0),
                 latest: 0,
             };
-            machine.worst_error_over(10 * BRIDGE_NANOS);
+            machine.worst_error_over(10 * SEGMENT_NANOS);
             machine
         }
 
@@ -201,7 +201,7 @@ mod tests {
             let step = |_| {
                 self.time += 9_973;
                 self.counted += 9_973 * u128::from(self.ticks_per_million_nanos);
-                let reading = self.bridge.read(self, 0);
+                let reading = self.interpolator.read(self, 0);
                 assert!(reading >= self.latest, "{reading} came after {}", self.latest);
                 self.latest = reading;
                 reading.abs_diff(self.time)
@@ -225,7 +225,7 @@ mod tests {
         for ppm in [-2_710, -500, 10, 500, 2_710, 500_000] {
             let mut machine = Injected::up_for_a_day(2_000_000);
             machine.ticks_per_million_nanos = (2_000_000 + 2 * ppm) as u64;
-            assert!(machine.worst_error_over(10 * BRIDGE_NANOS) <= BRIDGE_NANOS, "{ppm}");
+            assert!(machine.worst_error_over(10 * SEGMENT_NANOS) <= SEGMENT_NANOS, "{ppm}");
             assert!(machine.worst_error_over(SECOND) < 1_000, "{ppm}");
         }
     }
@@ -236,22 +236,22 @@ mod tests {
         for jump in [-day, -1_000_000_000, -300_000, 300_000, 1_000_000_000, 1_000 * day] {
             for phase in 1..10 {
                 let mut machine = Injected::up_for_a_day(2_000_000);
-                machine.worst_error_over(phase * BRIDGE_NANOS / 10);
+                machine.worst_error_over(phase * SEGMENT_NANOS / 10);
                 machine.counted = (machine.counted as i128 + jump * 2_000_000) as u128;
-                // Back along the line in use, it repeats that much of the line.
+                // Back along the segment in use, it repeats that much of the segment.
                 machine.latest -= if jump == -300_000 { 300_000 } else { 0 };
-                assert!(machine.worst_error_over(5 * BRIDGE_NANOS) <= BRIDGE_NANOS, "{jump}");
+                assert!(machine.worst_error_over(5 * SEGMENT_NANOS) <= SEGMENT_NANOS, "{jump}");
                 machine.slow_readings.set(0);
-                assert!(machine.worst_error_over(20 * BRIDGE_NANOS) < 1_000, "{jump}");
+                assert!(machine.worst_error_over(20 * SEGMENT_NANOS) < 1_000, "{jump}");
                 assert!(machine.slow_readings.get() < 100, "{jump}");
             }
         }
     }
 
     #[test]
-    fn a_thread_frozen_while_it_lays_a_line_stops_nobody() {
+    fn a_thread_frozen_while_it_renews_the_segment_stops_nobody() {
         let mut machine = Injected::up_for_a_day(2_000_000);
-        machine.bridge.is_laying.store(true, Relaxed);
-        assert!(machine.worst_error_over(10 * BRIDGE_NANOS) < 1_000);
+        machine.interpolator.is_renewing.store(true, Relaxed);
+        assert!(machine.worst_error_over(10 * SEGMENT_NANOS) < 1_000);
     }
 }
