@@ -18,10 +18,12 @@ const SHORTEST_SECRET: usize = 16;
 pub(crate) type Seed = [u64; 8];
 
 pub(crate) struct PortableHash {
-    /// Drawn for the first key, unless a secret or a save has given it before.
+    /// Settled by the first key, unless a secret or a save with usage has given it before.
     seed: OnceLock<Seed>,
-    /// Drawn ahead, so that the first check makes no system call.
-    drawn: Seed,
+    /// What the first key settles on: the seed of other processes that use the same save.
+    proposed: OnceLock<Seed>,
+    /// In its place, if there is none. Drawn ahead, so that the first check makes no system call.
+    pub drawn: Seed,
     /// The example key's hash under a public seed.
     pub example: u64,
 }
@@ -59,7 +61,7 @@ impl Saving {
             };
         }
         let seed = if self.secret.is_some() { drawn.into() } else { OnceLock::new() };
-        Ok(Arc::new(PortableHash { seed, drawn, example: self.example }))
+        Ok(Arc::new(PortableHash { seed, proposed: OnceLock::new(), drawn, example: self.example }))
     }
 }
 
@@ -67,7 +69,7 @@ impl PortableHash {
     #[inline(always)]
     pub(crate) fn hash(&self, key: impl Hash, purpose: Purpose) -> u64 {
         let [seed, secrets @ ..] = *match purpose {
-            Purpose::Store => self.seed.get_or_init(|| self.drawn),
+            Purpose::Store => self.seed.get_or_init(|| *self.proposed.get().unwrap_or(&self.drawn)),
             Purpose::Read => self.seed.get().unwrap_or(&self.drawn),
         };
         hash_with(RapidSecrets { seed, secrets }, key)
@@ -75,6 +77,16 @@ impl PortableHash {
 
     pub(crate) fn seed(&self) -> Option<&Seed> {
         self.seed.get()
+    }
+
+    /// The seed that it has, or has agreed to take.
+    pub(crate) fn agreed_seed(&self) -> Option<&Seed> {
+        self.seed.get().or(self.proposed.get())
+    }
+
+    /// A save with usage can still give it another, until the first key comes.
+    pub(crate) fn propose(&self, seed: Seed) {
+        _ = self.proposed.set(seed);
     }
 
     /// False if it has another seed already.

@@ -1,12 +1,15 @@
 //! A save on disk.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use tempfile::NamedTempFile;
+
 use crate::error::{Error, ErrorKind};
+use crate::limiter::portable::Seed;
 use crate::sync::unpoisoned;
 
 const UNFINISHED: &str = ".dripgate-tmp";
@@ -53,11 +56,7 @@ pub(super) fn replace(
     write: impl FnOnce(&mut File) -> Result<(), Error>,
 ) -> Result<(), Error> {
     remove_leftovers(path);
-    let mut file = tempfile::Builder::new()
-        .prefix(path.file_name().unwrap_or_default())
-        .suffix(UNFINISHED)
-        .tempfile_in(folder(path))
-        .map_err(|cause| failed("create", cause))?;
+    let mut file = unfinished(path).map_err(|cause| failed("create", cause))?;
     write(file.as_file_mut())?;
     let put_in_place = || {
         file.as_file().sync_all()?;
@@ -66,6 +65,32 @@ pub(super) fn replace(
         if cfg!(unix) { unless_unsupported(File::open(folder(path))?.sync_all()) } else { Ok(()) }
     };
     put_in_place().map_err(not_replaced)
+}
+
+/// The seed in the file beside the save at `path`, which is `drawn` for whoever asks first. `None`
+/// where that file cannot be had: a restore needs no right to write, and a save reports its own errors.
+pub(super) fn common_seed(path: &Path, drawn: &Seed) -> Option<Seed> {
+    let mut name = path.as_os_str().to_owned();
+    name.push(".seed");
+    let read = || {
+        let mut words = Seed::default().map(u64::to_le_bytes);
+        File::open(&name)?.read_exact(words.as_flattened_mut())?;
+        io::Result::Ok(words.map(u64::from_le_bytes))
+    };
+    let create = || {
+        let mut file = unfinished(path)?;
+        file.write_all(drawn.map(u64::to_le_bytes).as_flattened())?;
+        file.as_file().sync_all()?;
+        // It gets its name whole, and only if no other process was first.
+        io::Result::Ok(file.persist_noclobber(&name)?)
+    };
+    read().or_else(|_| create().map(|_| *drawn)).or_else(|_| read()).ok()
+}
+
+/// A file beside `path` that only its owner can read.
+fn unfinished(path: &Path) -> io::Result<NamedTempFile> {
+    let name = path.file_name().unwrap_or_default();
+    tempfile::Builder::new().prefix(name).suffix(UNFINISHED).tempfile_in(folder(path))
 }
 
 /// Some file systems cannot sync a folder, and the save is whole all the same.

@@ -69,6 +69,9 @@ pub trait Saveable: Parts {
     }
 
     /// [`restore`](Self::restore)s from a file. `None` if there is none yet, as at the first start.
+    ///
+    /// If the file gives a limiter no seed, that comes from a small file beside it, whose name ends
+    /// in `.seed`. The first process to need it creates it, so that all of them can merge their saves.
     fn restore_file(&self, path: impl AsRef<Path>) -> Result<Option<Restored>, Error> {
         let path = path.as_ref();
         Together::of(self)?.restore_file(path).map_err(|error| error.of(path.display()))

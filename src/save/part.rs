@@ -11,7 +11,7 @@ use super::{Restored, envelope, file, invalid};
 use crate::engine::Engine;
 use crate::engine::save_history::{Fingerprint, History, fingerprint};
 use crate::error::{Error, ErrorKind};
-use crate::limiter::portable::PortableHash;
+use crate::limiter::portable::{PortableHash, Seed};
 use crate::limiter::{DirectLimiter, Limiter};
 use crate::sync::unpoisoned;
 
@@ -114,7 +114,7 @@ impl<'a> Together<'a> {
             part.with_plans(false, &mut |plans| {
                 let (hash, contents) = (part.portable_hash(), plans.contents());
                 // Read last: the first key may have come meanwhile.
-                let seed = hash.and_then(PortableHash::seed).copied().unwrap_or_default();
+                let seed = hash.and_then(PortableHash::agreed_seed).copied().unwrap_or_default();
                 let example = hash.map_or(0, |hash| hash.example);
                 let (name, kind) = (part.engine().name().into(), part.kind());
                 Record { name, kind, example, seed, contents }.write(&mut body);
@@ -143,7 +143,10 @@ impl<'a> Together<'a> {
                     .map_err(|error| error.of(format!("limiter {:?}", record.name)))?;
             }
         }
-        for (part, Record { contents, .. }) in matched {
+        for (part, Record { contents, seed, .. }) in matched {
+            if let Some(hash) = part.portable_hash().filter(|_| *seed != Seed::default()) {
+                hash.propose(*seed);
+            }
             contents.restore_blocks(part.engine(), &mut restored);
             part.with_plans(true, &mut |plans| plans.restore(contents, &mut restored));
             drop(part.engine().reschedule_all());
@@ -154,15 +157,27 @@ impl<'a> Together<'a> {
 
     pub(super) fn restore_file(&self, path: &Path) -> Result<Option<Restored>, Error> {
         let target = file::target(path);
-        let save = file::open(&target)?.map(envelope::read).transpose().inspect_err(|error| {
+        let restored = self.restore_target(&target);
+        // Processes can merge their saves only if they hash alike, even where the file gave no seed.
+        let hashes = self.0.iter().filter_map(|part| part.portable_hash());
+        for hash in hashes.filter(|hash| hash.agreed_seed().is_none()) {
+            if let Some(seed) = file::common_seed(&target, &hash.drawn) {
+                hash.propose(seed);
+            }
+        }
+        restored
+    }
+
+    fn restore_target(&self, target: &Path) -> Result<Option<Restored>, Error> {
+        let save = file::open(target)?.map(envelope::read).transpose().inspect_err(|error| {
             // The caller has been told, and may go on to replace it.
             if error.kind() == ErrorKind::InvalidSave {
-                self.note(&target, None);
+                self.note(target, None);
             }
         })?;
         let restored =
             save.as_ref().map(|(version, body)| self.restore(*version, body)).transpose()?;
-        self.note(&target, save.and_then(|(_, body)| fingerprint(&body)));
+        self.note(target, save.and_then(|(_, body)| fingerprint(&body)));
         Ok(restored)
     }
 

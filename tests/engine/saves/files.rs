@@ -155,3 +155,61 @@ fn a_file_that_cannot_be_read_is_replaced_only_after_a_restore_has_reported_it()
         assert!(unrestored().restore_file(&path).unwrap().is_some());
     }
 }
+
+/// Two limiters that have started from `path` each spend on a key of their own, and save.
+fn assert_both_save(path: &Path, [first, second]: [Limiter<str>; 2]) {
+    assert!(first.check_n("a", 30).is_allowed() && second.check_n("b", 40).is_allowed());
+    first.save_file(path).unwrap();
+    assert!(second.save_file(path).unwrap_err().to_string().contains("the save is made"));
+    second.save_file(path).unwrap();
+    assert_eq!(["a", "b"].map(|key| started(path).peek(key).used()), [30, 40]);
+}
+
+#[test]
+fn two_that_start_at_once_with_no_file_merge_their_saves() {
+    let folder = Folder::new("together");
+    for round in 0..10 {
+        let (path, gun) = (folder.0.join(round.to_string()), std::sync::Barrier::new(2));
+        let start = || {
+            let limiter = unrestored();
+            gun.wait();
+            assert_eq!(limiter.restore_file(&path).unwrap(), None);
+            limiter
+        };
+        let both = std::thread::scope(|scope| {
+            [scope.spawn(start), scope.spawn(start)].map(|thread| thread.join().unwrap())
+        });
+        assert!(!path.exists());
+        assert_both_save(&path, both);
+    }
+}
+
+#[test]
+fn two_that_start_from_a_file_with_no_usage_merge_their_saves() {
+    let folder = Folder::new("no-usage");
+    let [idle, recovered, damaged] = ["idle", "recovered", "damaged"].map(|it| folder.0.join(it));
+    unrestored().save_file(&idle).unwrap();
+    assert_both_save(&idle, [started(&idle), started(&idle)]);
+
+    let running = unrestored();
+    running.acquire(KEY, 1).unwrap().refund();
+    running.save_file(&recovered).unwrap();
+    // A save in between, from a process that has had no call, passes the seed on.
+    started(&recovered).save_file(&recovered).unwrap();
+    assert_both_save(&recovered, [running, started(&recovered)]);
+
+    std::fs::write(&damaged, "dripgate").unwrap();
+    let both = [unrestored(), unrestored()];
+    assert!(both.iter().all(|limiter| limiter.restore_file(&damaged).is_err()));
+    assert_both_save(&damaged, both);
+}
+
+#[test]
+fn after_finding_no_file_a_limiter_can_restore_another() {
+    let folder = Folder::new("backup");
+    let backup = folder.0.join("backup");
+    spend_and_save(&backup, 60);
+    let limiter = started(&folder.0.join("state"));
+    assert_eq!(limiter.restore_file(&backup).unwrap().unwrap().restored, 1);
+    assert_eq!(limiter.peek(KEY).used(), 60);
+}
