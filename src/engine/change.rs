@@ -8,7 +8,7 @@ use super::registry::PlanSettings;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Reading, Stop};
 use super::{Engine, Key, Plan};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
 use crate::store::table::{Change, Id, Table};
 use crate::sync::{MutexGuard, unpoisoned};
@@ -33,8 +33,13 @@ impl Engine {
         let (mut changer, current) = (self.lock_changes(), self.policy(Key::own(0)));
         if usage == Usage::Carry && current == policy {
             return Ok(());
-        } else if usage == Usage::Carry {
-            current.must_carry_over_to(&policy)?;
+        } else if usage == Usage::Carry && current.loses_usage_to(&policy) {
+            let message = format!(
+                "what keys have used under `{current}` cannot carry over to `{policy}`: the \
+                 algorithm and a window's length, billing day and zone must stay the same; \
+                 `replace_policy` changes them and resets every key"
+            );
+            return Err(Error::new(ErrorKind::CannotCarryOver, message));
         }
         self.prepare(self.settings.of_plan(policy, 0))?;
         let (salt, due) = (salt_of_shape(&policy), self.serve_all());
@@ -103,7 +108,8 @@ impl Engine {
             let hash = key ^ record.salt();
             while let Err(stop) =
                 self.update_word(Count::unlocked(&old(), hash), (0, None), &mut |found| {
-                    let next = found.is_stored.then(|| self.after_change(found, usage)).flatten();
+                    let next =
+                        found.is_stored.then(|| self.after_change(found, 0, usage)).flatten();
                     is_converted = next.is_none_or(|next| !retired.contains(&next.plan.id));
                     match next {
                         _ if !retired.contains(&found.plan.id) => Change::None,
@@ -140,8 +146,14 @@ impl Engine {
             .filter(|new| old.is_live && !new.reads_as(old))
     }
 
-    /// What a change makes of a count. `None` if it is forgotten.
-    pub(super) fn after_change(&self, found: &Reading, usage: Usage) -> Option<Reading> {
+    /// What a change makes of a count. `None` if it is forgotten. The cost that is `waiting` is no
+    /// debt yet.
+    pub(super) fn after_change(
+        &self,
+        found: &Reading,
+        waiting: u64,
+        usage: Usage,
+    ) -> Option<Reading> {
         let Some(new) = self.successor(&found.plan) else { return Some(*found) };
         let is_same_shape = new.salt == found.plan.salt;
         // A calendar window's number must outlast its count: see `Watermark`.
@@ -150,11 +162,8 @@ impl Engine {
         {
             return None;
         }
-        // A change is like a call: a debt that only the larger burst allowed is paid at the old rate.
-        // What lies beyond that burst is waiters' turns, which must follow the new one.
-        let stays = new.is_bucket()
-            && found.plan.is_faster_than(&new)
-            && found.used().min(found.plan.params.capacity) > new.params.capacity;
+        let stays =
+            found.plan.policy.keeps_rate_for(found.used().saturating_sub(waiting), &new.policy);
         let permanent = || {
             let owner = crate::store::Owner { evicts: new.owner.evicts, ..found.plan.owner };
             Some(self.plan_of_owner(found.plan.policy, owner, found.plan.pool)).filter(|it| {

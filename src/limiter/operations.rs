@@ -177,6 +177,7 @@ macro_rules! management {
         ///
         /// A bucket's count, period and burst can all change by any amount, and a window's count.
         /// A debt above the new burst goes on refilling at the old rate if that was faster.
+        /// Any policy can change to or from `unlimited` or `blocked`, which leave the counts alone.
         /// Anything else fails with [`CannotCarryOver`](crate::ErrorKind::CannotCarryOver). Checks
         /// go on without waiting while this thread makes one pass over the table.
         pub fn set_policy(&self, policy: $crate::Policy) -> Result<(), $crate::Error> {

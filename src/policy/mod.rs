@@ -292,16 +292,18 @@ impl Policy {
         self.algorithm.is_bucket() && next.algorithm.is_bucket() || shape(self) == shape(next)
     }
 
-    /// [`carries_over_to`](Self::carries_over_to), with the error for a user if it does not.
-    pub(crate) fn must_carry_over_to(&self, next: &Self) -> Result<(), Error> {
-        self.carries_over_to(next).then_some(()).ok_or_else(|| {
-            let message = format!(
-                "what keys have used under `{self}` cannot carry over to `{next}`: the algorithm \
-                 and a window's length, billing day and zone must stay the same; `replace_policy` \
-                 changes them and resets every key"
-            );
-            Error::new(ErrorKind::CannotCarryOver, message)
-        })
+    /// Whether a change to `next` would start keys afresh by surprise. To or from `unlimited` or
+    /// `blocked` it is none, and the counts stay for when their shape returns.
+    pub(crate) fn loses_usage_to(&self, next: &Self) -> bool {
+        !self.carries_over_to(next) && ![self, next].iter().any(|it| it.algorithm.stores_nothing())
+    }
+
+    /// Whether a bucket's `debt` goes on refilling at this rate after a change to `next`. One that
+    /// is above the new burst does, so that a downgrade does not stretch it over years.
+    pub(crate) fn keeps_rate_for(&self, debt: u64, next: &Self) -> bool {
+        [self, next].iter().all(|it| it.algorithm.is_bucket())
+            && self.is_faster_than(next)
+            && debt > next.burst
     }
 
     pub(crate) fn to_words(self) -> [u64; 4] {

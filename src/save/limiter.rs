@@ -16,7 +16,7 @@ pub(super) struct Plans<'a> {
     /// limiter's own stands under no name.
     own: Vec<(Option<&'a str>, [Plan; 2])>,
     /// The default tier's place in `own`.
-    #[cfg_attr(not(feature = "tiers"), allow(dead_code))]
+    #[cfg(feature = "tiers")]
     default: usize,
     listed: HashSet<u64, ahash::RandomState>,
     /// `None` without tiers.
@@ -26,7 +26,14 @@ pub(super) struct Plans<'a> {
 impl<'a> Plans<'a> {
     pub(super) fn untiered(engine: &'a Engine) -> Self {
         let own = vec![(None, [engine.plan(Key::own(0)); 2])];
-        Self { engine, own, default: 0, listed: HashSet::default(), keeps_usage: None }
+        Self {
+            engine,
+            own,
+            #[cfg(feature = "tiers")]
+            default: 0,
+            listed: HashSet::default(),
+            keeps_usage: None,
+        }
     }
 
     #[cfg(feature = "tiers")]
@@ -152,10 +159,8 @@ impl<'a> Plans<'a> {
                 |hash, standing| {
                     let (is_listed, now) = (usize::from(self.listed.contains(&hash)), times[1].now);
                     let (standing, is_repeated) = sums.add(to, (hash, plan.salt), standing);
-                    let used = || standing.used(&plan.params, now);
-                    // As in a change of policy, a debt that only a faster rate allowed is paid at that.
-                    let stays =
-                        section.is_faster_than(&plan.policy) && used() > plan.params.capacity;
+                    let used = standing.used(&plan.params, now);
+                    let stays = section.policy.keeps_rate_for(used, &plan.policy);
                     let plan =
                         if stays { to.keeping() } else { to.own.unwrap_or_else(|| to.keeping()) }
                             [is_listed];

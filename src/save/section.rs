@@ -75,10 +75,6 @@ impl Section {
         Self { origin, policy, scale, keys: 0, bytes: Vec::new() }
     }
 
-    pub(super) fn is_faster_than(&self, other: &Policy) -> bool {
-        self.policy.algorithm().is_bucket() && self.policy.is_faster_than(other)
-    }
-
     /// Adds a key whose `standing` was read under `params`, no earlier than the save's time, `now`.
     pub(super) fn add(&mut self, hash: u64, standing: &SavedUsage, (params, now): (&Params, u64)) {
         self.keys += 1;
@@ -149,10 +145,7 @@ impl Section {
 
     /// Fails unless its usage carries over to `policy`, or that policy has no use for it.
     pub(super) fn must_carry_over_to(&self, policy: &Policy) -> Result<(), Error> {
-        if self.is_empty()
-            || policy.algorithm().stores_nothing()
-            || self.policy.carries_over_to(policy)
-        {
+        if self.is_empty() || !self.policy.loses_usage_to(policy) {
             return Ok(());
         }
         let message = format!(

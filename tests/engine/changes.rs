@@ -193,3 +193,32 @@ fn a_debt_that_only_the_old_rate_allowed_is_paid_at_that() {
         rig.check(86_391.446_4, 1).must_wait(864.0);
     }
 }
+
+#[test]
+fn a_limit_can_be_lifted_or_closed_and_finds_its_usage_again() {
+    for text in TEN_A_MINUTE {
+        for (pause, outcome) in [("unlimited", Outcome::Allowed), ("blocked", Outcome::Blocked)] {
+            let rig = Rig::new(text);
+            rig.check(0.0, 4).passes();
+            rig.limiter.check_n("idle", 7).passes();
+            let receipt = rig.limiter.acquire(KEY, 5).unwrap();
+            rig.limiter.set_policy(policy(pause)).unwrap();
+            rig.check(0.0, 1_000).is(outcome);
+            receipt.settle(2);
+            rig.limiter.set_policy(policy(text)).unwrap();
+            assert_eq!([KEY, "idle"].map(|key| rig.limiter.peek(key).used()), [6, 7], "{text}");
+            rig.check(0.0, 4).passes().leaving(0);
+        }
+    }
+}
+
+#[test]
+fn a_debt_above_both_bursts_is_paid_at_the_old_rate() {
+    for has_receipt in [false, true] {
+        let rig = Rig::new("100/s");
+        let _open = has_receipt.then(|| rig.limiter.acquire(KEY, 1).unwrap());
+        rig.limiter.charge(KEY, 1_000 - u64::from(has_receipt)).passes();
+        rig.limiter.set_policy(policy("100/d")).unwrap();
+        rig.check(0.0, 1).must_wait(9.01);
+    }
+}

@@ -346,3 +346,16 @@ fn a_refund_takes_nothing_that_a_restore_has_counted() {
         assert_eq!(after.peek(KEY).used(), 8, "{text}");
     }
 }
+
+#[test]
+fn a_restore_and_a_change_of_policy_pay_a_debt_at_the_same_rate() {
+    for (slower, debt) in [("100/d", 50), ("100/d", 1_000), ("10/d", 50), ("500/d", 400)] {
+        let clock = clock_at(START);
+        let (changed, restored) = (build("100/s", &clock), build(slower, &clock));
+        assert!(changed.charge(KEY, debt).is_allowed());
+        restored.restore(&saved(&changed)[..]).unwrap();
+        changed.set_policy(policy(slower)).unwrap();
+        let recovers = [changed, restored].map(|it| it.peek(KEY).reset_after().as_millis());
+        assert_eq!(recovers[0], recovers[1], "{debt} under {slower}");
+    }
+}

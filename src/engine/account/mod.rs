@@ -280,7 +280,8 @@ impl Engine {
         if !account.plan.params.algorithm.fits_a_word() || self.is_shared() {
             return;
         }
-        let mut converted = None;
+        let (mut converted, waiting) =
+            (None, account.waiting_cost().clamp(0, u64::MAX.into()) as u64);
         self.on_account_count(account, |count| {
             self.update_word(count, (0, None), &mut |found| {
                 let new = self.successor(&found.plan).filter(|new| new.salt == found.plan.salt);
@@ -288,7 +289,7 @@ impl Engine {
                 let permanent =
                     || self.plan_of_owner(found.plan.policy, found.plan.owner, found.plan.pool);
                 let fallback = || found.converted(&new.unwrap_or_else(permanent));
-                let next = self.after_change(found, usage).unwrap_or_else(fallback);
+                let next = self.after_change(found, waiting, usage).unwrap_or_else(fallback);
                 let next =
                     Reading { plan: next.plan.limited_as(&new.unwrap_or(found.plan)), ..next };
                 converted = Some((*found, next));

@@ -159,14 +159,11 @@ impl<O: Hash + Eq + Clone> TieredState<O> {
     }
 }
 
-/// Fails if a tier would no longer count what its keys have used, and that would be a surprise. To
-/// or from `unlimited` or `blocked`, it is none.
+/// Fails if a tier would no longer count what its keys have used, and that would be a surprise.
 fn must_carry_over<O>(old: &Tiers<O>, new: &Tiers<O>) -> Result<(), Error> {
     let changed = |(name, new): (&str, &super::Tier)| {
         let (old, new) = (old.tiers.get(name)?.policy, new.policy);
-        let is_lost = !old.carries_over_to(&new)
-            && ![old, new].iter().any(|it| it.algorithm().stores_nothing());
-        is_lost.then(|| {
+        old.loses_usage_to(&new).then(|| {
             format!("tier {name:?}: what was used under `{old}` cannot carry over to `{new}`")
         })
     };
