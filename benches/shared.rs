@@ -17,7 +17,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use dripgate::fleet::{RedisLimiter, RedisStore, StableKey};
+use dripgate::fleet::{RedisLimiter, RedisStore};
 use dripgate::{Limiter, Policy};
 use tempfile::TempDir;
 
@@ -77,7 +77,7 @@ impl<K: Hash> Caller<K> {
 }
 
 /// A worker process: runs a turn of each contender that its input names, and prints the result.
-fn work<K: StableKey + Hash>(mut caller: Caller<K>, [tmpfs, disk, url]: [&String; 3]) {
+fn work<K: dripgate::SharedKey + Hash>(mut caller: Caller<K>, [tmpfs, disk, url]: [&String; 3]) {
     let open = |directory| {
         let limiter = Limiter::builder(policy()).shared(Path::new(directory).join("table")).build();
         limiter.inspect(|limiter| caller.warm_up(limiter)).unwrap()

@@ -84,6 +84,8 @@ pub use limiter::{
 pub use policy::{Algorithm, Policy};
 #[cfg(feature = "save")]
 pub use save::{Restored, Saveable};
+#[cfg(feature = "shared")]
+pub use stable_key::SharedKey;
 pub use store::table::WhenFull;
 #[cfg(dripgate_loom)]
 pub use sync::model::{racing, search};

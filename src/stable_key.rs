@@ -38,8 +38,57 @@ pub trait StableKey {
     fn write_key(&self, write: &mut dyn FnMut(&[u8]));
 }
 
+/// A [`StableKey`] that a [shared file](crate::Builder::shared) takes. Text, bytes, integers,
+/// addresses, and tuples of them and pointers to them all are. A type of your own says so in one line:
+///
+/// ```
+/// # use dripgate::{SharedKey, fleet::StableKey};
+/// struct Name<'a>(&'a str);
+///
+/// impl StableKey for Name<'_> {
+///     fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
+///         self.0.write_key(write);
+///     }
+/// }
+///
+/// // SAFETY: its `StableKey` is for every lifetime.
+/// unsafe impl SharedKey for Name<'_> {}
+/// ```
+///
+/// Without that line, a limiter on a file does not compile:
+///
+/// ```compile_fail,E0599
+/// # use dripgate::{Limiter, Policy, fleet::StableKey};
+/// # struct Name<'a>(&'a str);
+/// impl StableKey for Name<'static> {
+///     fn write_key(&self, _: &mut dyn FnMut(&[u8])) {}
+/// }
+///
+/// Limiter::<Name<'static>>::builder(Policy::blocked()).shared("limits.table");
+/// ```
+///
+/// # Safety
+///
+/// The type's `StableKey` must not depend on its lifetimes, as one for `Name<'static>` alone does,
+/// because a limiter also takes keys that borrow for less time than its own type says. A type that
+/// has no lifetime and no type parameter always meets this.
+#[cfg(feature = "shared")]
+#[allow(unsafe_code)]
+pub unsafe trait SharedKey: StableKey {}
+
+/// Beside each `StableKey` of this file.
+macro_rules! shared_key {
+    ([$($generics:tt)*] $key:ty) => {
+        #[cfg(feature = "shared")]
+        #[allow(unsafe_code)]
+        // SAFETY: no `StableKey` here names a lifetime, and each part of the key is a `SharedKey`.
+        unsafe impl<$($generics)*> SharedKey for $key {}
+    };
+}
+
 macro_rules! as_bytes {
     ($($key:ty),*) => {$(
+        shared_key!([] $key);
         impl StableKey for $key {
             #[inline]
             fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
@@ -50,6 +99,7 @@ macro_rules! as_bytes {
 }
 as_bytes!(str, String, [u8], Vec<u8>);
 
+shared_key!([const N: usize] [u8; N]);
 impl<const N: usize> StableKey for [u8; N] {
     fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
         write(self);
@@ -70,6 +120,7 @@ fn write_text(key: &dyn Display, write: &mut dyn FnMut(&[u8])) {
 
 macro_rules! as_text {
     ($($key:ty),*) => {$(
+        shared_key!([] $key);
         impl StableKey for $key {
             fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
                 write_text(self, write);
@@ -81,6 +132,7 @@ as_text!(IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, AddressKey);
 
 macro_rules! as_digits {
     ($($key:ty),*) => {$(
+        shared_key!([] $key);
         impl StableKey for $key {
             #[inline]
             fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
@@ -97,6 +149,7 @@ as_digits!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
 
 macro_rules! as_pointee {
     ($($pointer:ty $(: $bound:ident)?),*) => {$(
+        shared_key!([K: SharedKey $(+ $bound)? + ?Sized] $pointer);
         impl<K: StableKey $(+ $bound)? + ?Sized> StableKey for $pointer {
             fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
                 (**self).write_key(write);
@@ -106,6 +159,7 @@ macro_rules! as_pointee {
 }
 as_pointee!(&K, Box<K>, Arc<K>, Cow<'_, K>: ToOwned);
 
+shared_key!([]());
 impl StableKey for () {
     fn write_key(&self, _: &mut dyn FnMut(&[u8])) {}
 }
@@ -122,6 +176,7 @@ fn write_part(part: &impl StableKey, write: &mut dyn FnMut(&[u8])) {
 
 macro_rules! as_parts {
     ($($part:ident $index:tt),*) => {
+        shared_key!([$($part: SharedKey),*] ($($part,)*));
         impl<$($part: StableKey),*> StableKey for ($($part,)*) {
             fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
                 $(write_part(&self.$index, write);)*

@@ -17,7 +17,7 @@ pub struct Builder<L> {
     #[cfg(feature = "save")]
     pub(super) saving: Option<super::portable::Saving>,
     #[cfg(feature = "shared")]
-    pub(super) key_bytes: Option<Result<super::stable_hash::Erased, crate::Error>>,
+    pub(super) key_bytes: Option<super::stable_hash::Erased>,
     builds: PhantomData<fn() -> L>,
 }
 

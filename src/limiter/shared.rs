@@ -12,22 +12,22 @@ use super::{Builder, DirectLimiter, Limiter};
 use crate::engine::{Engine, Sharing};
 use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
-use crate::stable_key::StableKey;
+use crate::stable_key::SharedKey;
 use crate::sync::key_hasher;
 
 /// How a shared limiter hashes its keys. A save would hash them in another way.
 pub(super) fn unless_saveable(
-    key_bytes: Option<Result<Erased, Error>>,
+    key_bytes: Option<Erased>,
     saving: &Option<Saving>,
 ) -> Result<Option<Erased>, Error> {
     if key_bytes.is_some() && saving.is_some() {
         let message = "a shared file outlasts restarts by itself, so leave `saveable` out";
         return Err(Error::new(ErrorKind::InvalidConfig, message));
     }
-    key_bytes.transpose()
+    Ok(key_bytes)
 }
 
-impl<K: StableKey + ?Sized> Builder<Limiter<K>> {
+impl<K: SharedKey + ?Sized> Builder<Limiter<K>> {
     /// Keeps the counts and blocks in the file at `path`, which is created if there is none. Every
     /// process on this host that opens it shares them, as threads share a limiter, and they outlast
     /// a crash or a reboot. It needs Linux, on x86-64 or AArch64.
@@ -65,12 +65,12 @@ impl Builder<DirectLimiter> {
     }
 }
 
-impl<K: StableKey + Hash + ?Sized> Limiter<K> {
+impl<K: SharedKey + Hash + ?Sized> Limiter<K> {
     /// Opens a [shared file](Builder::shared) that exists, for a tool that looks at a running
     /// server's limits or lifts them. Its policy is the one that a limiter on the file was last
     /// given, or that limiter's default tier's. If there has been none with a count, it is `blocked`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let (erased, engine) = (Erased::new::<K>()?, Arc::new(Engine::open(path.as_ref().into())?));
+        let (erased, engine) = (Erased::new::<K>(), Arc::new(Engine::open(path.as_ref().into())?));
         #[allow(unsafe_code)]
         // SAFETY: it was made for `K` just above.
         let stable = unsafe { StableHash::new(Some(erased), &engine) };

@@ -2,20 +2,18 @@
 //!
 //! It is part of the shared file's format, version 1, and must never change.
 
-use std::any::type_name;
-use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use rapidhash::v3::{RapidSecrets, rapidhash_v3_inline};
 
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind};
-use crate::stable_key::StableKey;
+use crate::stable_key::{SharedKey, StableKey};
 
 /// Longer keys are hashed a block at a time, with the hash so far for a seed.
 const BLOCK: usize = 128;
 
-/// Hashes the key behind the address of a `&K`. A builder keeps it until it has the file.
+/// Hashes the key behind the address of a `&K`. A builder keeps it until it has the file. A plain
+/// `fn(&K)` would make every limiter invariant, and so stop its keys from borrowing.
 #[derive(Clone, Copy)]
 pub(crate) struct Erased(unsafe fn(*const (), &RapidSecrets) -> u64);
 
@@ -34,36 +32,14 @@ impl<K: ?Sized> Clone for StableHash<K> {
     }
 }
 
-/// Whether `K` may be a type of the user's that has a lifetime. Its [`StableKey`] could then be
-/// written for `'static` alone, while covariance lets a limiter take shorter borrows.
-fn may_rely_on_a_lifetime<K: ?Sized>() -> bool {
-    let is_the_users = |path: &str| {
-        path.split_once("::")
-            .is_some_and(|it| !["core", "alloc", "std", "dripgate"].contains(&it.0))
-    };
-    let name = type_name::<K>();
-    let shows_lifetimes = type_name::<Cow<'_, str>>().contains('\'');
-    name.split(|it: char| !it.is_alphanumeric() && it != '_' && it != ':').any(is_the_users)
-        && (name.contains(['&', '\'']) || name.contains("dyn ") || !shows_lifetimes)
-}
-
 impl Erased {
-    pub(crate) fn new<K: StableKey + ?Sized>() -> Result<Self, Error> {
+    pub(crate) fn new<K: SharedKey + ?Sized>() -> Self {
         #[allow(unsafe_code)]
         unsafe fn hash<K: StableKey + ?Sized>(key: *const (), secrets: &RapidSecrets) -> u64 {
             // SAFETY: see `StableHash::of_key`.
             hash_bytes(unsafe { *key.cast::<&K>() }, secrets)
         }
-        let message = || {
-            format!(
-                "a shared limiter cannot take `{}` as its key: a type of your own must not borrow, \
-                 and needs Rust 1.91; text, numbers, addresses and tuples of them always work",
-                type_name::<K>()
-            )
-        };
-        (!may_rely_on_a_lifetime::<K>())
-            .then_some(Self(hash::<K>))
-            .ok_or_else(|| Error::new(ErrorKind::InvalidConfig, message()))
+        Self(hash::<K>)
     }
 }
 
@@ -83,8 +59,8 @@ impl<K: ?Sized> StableHash<K> {
     #[inline(always)]
     #[allow(unsafe_code)]
     pub(crate) fn of_key(&self, key: &K) -> u64 {
-        // SAFETY: the function was made for `K`, or for `K` with longer lifetimes. `Erased::new`
-        // allows the second only for types whose `StableKey` is ours, which holds for any lifetime.
+        // SAFETY: the function was made for `K`, or for `K` with longer lifetimes. `SharedKey`
+        // promises that the same `StableKey` holds whatever the lifetimes.
         unsafe { (self.erased.0)(std::ptr::from_ref(&key).cast(), &self.secrets) ^ self.empty }
     }
 

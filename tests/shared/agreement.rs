@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use dripgate::fleet::StableKey;
-use dripgate::{AddressKey, DirectLimiter, ErrorKind, Limiter, Outcome, TieredLimiter, Tiers};
+use dripgate::{
+    AddressKey, DirectLimiter, ErrorKind, Limiter, Outcome, SharedKey, TieredLimiter, Tiers,
+};
 
 use crate::host::{Host, KEY, policy};
 
@@ -76,7 +78,10 @@ fn keys_of_any_type_are_their_stable_bytes() {
             self.0.write_key(write);
         }
     }
-    fn spend<K: StableKey + std::hash::Hash>(host: &Host, key: K) {
+    #[allow(unsafe_code)]
+    // SAFETY: it has no lifetime.
+    unsafe impl SharedKey for Member {}
+    fn spend<K: SharedKey + std::hash::Hash>(host: &Host, key: K) {
         let builder = Limiter::builder(policy("9/h")).clock(host.clock.clone());
         assert!(builder.shared(host.path()).build().unwrap().check(&key).is_allowed());
     }
@@ -94,23 +99,25 @@ fn keys_of_any_type_are_their_stable_bytes() {
 }
 
 #[test]
-fn a_tuple_may_borrow_and_a_type_of_the_users_may_not() {
+fn a_tuple_and_a_type_of_the_users_may_borrow() {
     #[derive(Hash)]
     struct Name<'a>(&'a str);
-    impl StableKey for Name<'static> {
+    impl StableKey for Name<'_> {
         fn write_key(&self, write: &mut dyn FnMut(&[u8])) {
             self.0.write_key(write);
         }
     }
+    #[allow(unsafe_code)]
+    // SAFETY: its `StableKey` is for every lifetime.
+    unsafe impl SharedKey for Name<'_> {}
     let host = Host::new();
-    let error =
-        Limiter::<Name<'static>>::builder(policy("1/h")).shared(host.path()).build().unwrap_err();
-    assert!(error.to_string().contains("must not borrow"), "{error}");
-
+    let names: Limiter<Name<'static>> =
+        Limiter::builder(policy("1/h")).shared(host.path()).build().unwrap();
     let pairs =
         Limiter::<(u8, &'static str)>::builder(policy("1/h")).shared(host.path()).build().unwrap();
     let name = String::from("alice");
     assert_eq!([0; 2].map(|_| pairs.check(&(1, &name)).is_allowed()), [true, false]);
+    assert_eq!([0; 2].map(|_| names.check(&Name(&name)).is_allowed()), [true, false]);
 }
 
 #[test]

@@ -4,8 +4,7 @@ use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use dripgate::fleet::StableKey;
-use dripgate::{AddressKey, DirectLimiter, Limiter, Tier, TieredLimiter, Tiers};
+use dripgate::{AddressKey, DirectLimiter, Limiter, SharedKey, Tier, TieredLimiter, Tiers};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
 
@@ -25,7 +24,7 @@ const SHAPES: [&str; 7] = [
 ];
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn limiter<K: StableKey + std::hash::Hash + ?Sized>(host: &Host) -> Limiter<K> {
+fn limiter<K: SharedKey + std::hash::Hash + ?Sized>(host: &Host) -> Limiter<K> {
     Limiter::builder(policy(POLICY)).clock(host.clock.clone()).shared(host.path()).build().unwrap()
 }
 

@@ -28,7 +28,7 @@ pub struct TieredBuilder<K: ToOwned + ?Sized> {
     saving: Option<Saving>,
     /// For a key, and for its owned form.
     #[cfg(feature = "shared")]
-    key_bytes: [Option<Result<Erased, Error>>; 2],
+    key_bytes: [Option<Erased>; 2],
 }
 
 impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
@@ -112,9 +112,7 @@ impl<K: ToOwned<Owned: Hash + Eq + Clone> + ?Sized> TieredBuilder<K> {
 }
 
 #[cfg(feature = "shared")]
-impl<K: ToOwned<Owned: crate::stable_key::StableKey> + crate::stable_key::StableKey + ?Sized>
-    TieredBuilder<K>
-{
+impl<K: ToOwned<Owned: crate::SharedKey> + crate::SharedKey + ?Sized> TieredBuilder<K> {
     /// See [`Builder::shared`](crate::Builder::shared). The file has the usage and the blocks. The
     /// tiers stay each process's own, and tiers of one name are one tier.
     pub fn shared(mut self, path: impl AsRef<std::path::Path>) -> Self {
