@@ -113,7 +113,7 @@ impl Algorithm {
 /// | part | examples | rules |
 /// |---|---|---|
 /// | `N` | `10`, `1_000`, `10k`, `0.5`, `10r`, `10 req`, `10MB`, `1MiB` | `k`, `M`, `G` and `T` are powers of 1000, and `Ki`, `Mi`, `Gi` and `Ti` of 1024. A fraction stays exact: `0.5/s` is `1/2s`. |
-/// | `/W` | `/s`, `/10s`, `/1.5s`, `/1m30s`, `per hour` | The units are `ns`, `us`, `ms`, `s`, `min`, `h`, `d`, `w` and `y`, or their full names. |
+/// | `/W` | `/s`, `/10s`, `/1.5s`, `/1m30s`, `per hour`, `rps`, `rpm` | The units are `ns`, `us`, `ms`, `s`, `min`, `h`, `d`, `w` and `y`, or their full names. |
 /// | `B` | `burst 50`, `burst=50`, `burst 1MiB` | It defaults to `N`, rounded down and at least 1. |
 ///
 /// Letter case is ignored. Text that could mean two things is an error that offers both: `1B`

@@ -6,6 +6,19 @@ use super::text::is_word;
 
 const EXAMPLE: &str = "rate=10r/s burst=20 nodelay";
 
+/// nginx has the rate in one directive and the burst in another, so neither is a whole policy.
+pub(super) fn must_be_only_a_rate(text: &str) -> Result<(), String> {
+    let text = text.to_ascii_lowercase();
+    let has_zone = text.contains("zone=") && (text.starts_with("zone=") || text.contains("r/"));
+    if has_zone || text.starts_with("limit_req") || text.contains(" rate=") {
+        return Err(format!(
+            "a policy has none of nginx's directives, keys or zones; write the rate of \
+             limit_req_zone and then the options of limit_req, as in `{EXAMPLE}`"
+        ));
+    }
+    Ok(())
+}
+
 /// Whether `text` starts with `rate=`, and the rest of it.
 pub(super) fn strip_rate(text: &str) -> (bool, &str) {
     match text.split_once('=') {

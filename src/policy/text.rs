@@ -13,6 +13,13 @@ use crate::error::Error;
 /// Several times the longest real policy.
 const MAX_TEXT_BYTES: usize = 256;
 
+/// Each option, and what to tell whoever gives it to another algorithm.
+const OPTIONS: [(&str, &str); 3] = [
+    ("burst", "only a token bucket has a burst, as in `token-bucket 10/s burst 50`; here "),
+    ("queue", "only a leaky bucket has a queue, as in `leaky-bucket 10/s queue 50`; here "),
+    ("from-first", "only a fixed window has that, as in `fixed-window 10/min from-first`; here "),
+];
+
 fn keyword(algorithm: Algorithm) -> &'static str {
     match algorithm {
         Algorithm::TokenBucket => "token-bucket",
@@ -78,14 +85,17 @@ pub(super) fn is_word(word: &str, keyword: &str) -> bool {
 fn parse(text: &str) -> Result<Policy, String> {
     // A line from nginx's configuration ends in a semicolon.
     let text = text.trim().trim_end_matches(';');
+    nginx::must_be_only_a_rate(text)?;
     let (has_nginx_rate, text) = nginx::strip_rate(text);
-    let mut all: Vec<_> = text.split_whitespace().collect();
+    let parted = without_commas_before_words(text);
+    let mut all: Vec<_> = parted.split_whitespace().collect();
     let word_count = all.len();
     // A zone's name has slashes of its own, so it is taken out before the rest is split at them.
     let zone = all.iter().position(|word| is_word(word, "in")).map(|position| {
         let end = word_count.min(position + 2);
         all.drain(position..end).nth(1).unwrap_or_default()
     });
+    let all: Vec<_> = all.into_iter().map(spelled_out).collect();
     let spaced = all.join(" ").replace('/', " / ").replace('=', " ");
     let is_per = |word: &&str| *word == "/" || is_word(word, "per");
     if text.contains([';', ',']) && spaced.split_whitespace().filter(is_per).count() > 1 {
@@ -120,10 +130,9 @@ fn parse(text: &str) -> Result<Policy, String> {
                     .into(),
             );
         } else if let Some(extra) = words.next() {
-            return Err(format!(
-                "unexpected {extra:?}; only a plain fixed window follows the calendar, as in \
-                 `1000/month from 15 in Europe/Paris`, and others need a length, as in `1000/30d`"
-            ));
+            let advice = "only a plain fixed window follows the calendar, as in `1000/month from 15 \
+                          in Europe/Paris`, and others need a length, as in `1000/30d`";
+            return Err(unexpected(extra, words, advice));
         }
         let count = count.whole().ok_or("a window's count is whole, as in `1000/30d`")?;
         return on_calendar(count, period, billing_day, zone.unwrap_or("UTC"));
@@ -145,6 +154,25 @@ fn parse(text: &str) -> Result<Policy, String> {
         ));
     }
     Policy::checked(algorithm, rate.count, rate.period_ns, burst).map_err(|error| error.to_string())
+}
+
+/// A comma in `10/s, burst 20` only parts two words. One in `1,000/s` is an error later.
+fn without_commas_before_words(text: &str) -> String {
+    let is_before_word = |at: usize| text[at + 1..].trim_start().starts_with(char::is_alphabetic);
+    let blank = |(at, it)| if matches!(it, ',' | ';') && is_before_word(at) { ' ' } else { it };
+    text.char_indices().map(blank).collect()
+}
+
+/// `10rps` as `10/s`, and likewise for queries and tokens, and for minutes, hours and days.
+fn spelled_out(word: &str) -> String {
+    match word.to_ascii_lowercase().as_bytes() {
+        [count @ .., b'r' | b'q' | b't', b'p', unit @ (b's' | b'm' | b'h' | b'd')]
+            if count.first().is_none_or(u8::is_ascii_digit) =>
+        {
+            format!("{}/{}", &word[..count.len()], char::from(*unit))
+        }
+        _ => word.into(),
+    }
 }
 
 /// Reads `from 15` or `from the 15th`, if that comes next.
@@ -239,9 +267,23 @@ fn options(
         }
     }
     match words.next() {
-        Some(extra) => Err(format!("unexpected {extra:?}; the full form is like `{example}`")),
+        Some(extra) => {
+            let other = OPTIONS.iter().find(|(name, _)| *name != option && is_word(extra, name));
+            let owner = other.map_or("", |(_, owner)| owner);
+            Err(unexpected(extra, words, &format!("{owner}the full form is like `{example}`")))
+        }
         None => Ok((algorithm, burst)),
     }
+}
+
+/// The error for a word after the end of a policy, which the `rest` of the text follows.
+fn unexpected(word: &str, rest: &mut Words<'_>, advice: &str) -> String {
+    let is_zone = ["utc", "gmt", "zone", "timezone", "tz"].iter().any(|it| is_word(word, it))
+        || word.len() <= 4 && word.ends_with('T') && !word.contains(char::is_lowercase)
+        || word.starts_with(char::is_uppercase) && rest.peek() == Some(&"/");
+    let zone = "a time zone comes after `in`, as in `100/day in UTC` or `100/day in Europe/Paris`; \
+                a rate that needs none is like `100/day`";
+    format!("unexpected {word:?}; {}", if is_zone { zone } else { advice })
 }
 
 fn algorithm_named(word: &str) -> Result<Algorithm, String> {

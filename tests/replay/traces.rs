@@ -73,6 +73,14 @@ fn small_whole_times_need_their_unit() {
 }
 
 #[test]
+fn a_fault_at_the_end_names_no_line_past_it() {
+    let error = read(&[], table([("0", "a"), ("3000", "a")])).error();
+    assert!(error.contains("ambiguous") && !error.contains("line "), "{error}");
+    let cut_short = "2026-01-01T00:00:00Z stdout P 192.0.2.1 - - [01/Jan\n";
+    assert_has(&read(&[], cut_short).error(), &["line 1: the file ends"]);
+}
+
+#[test]
 fn times_that_can_only_be_seconds_need_no_unit() {
     for times in [["0", "999"], ["3000", "3000.25"], ["807256800", "807256801"]] {
         let expected = times.map(|time| format!("{time} a 1"));

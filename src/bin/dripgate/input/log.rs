@@ -21,6 +21,8 @@ pub struct Log {
     reorder: Reorder,
     has_requests: bool,
     has_ended: bool,
+    /// At the end of the file, `lines` is one past it.
+    last_line: u64,
     skipped: u64,
     /// The skipped line that best explains a file with nothing readable.
     cause: Option<Cause>,
@@ -42,6 +44,7 @@ impl Log {
             reorder: Reorder::new(nanos(args.reorder_window), args.reorder_limit),
             has_requests: false,
             has_ended: false,
+            last_line: 0,
             skipped: 0,
             cause: None,
         })
@@ -63,6 +66,9 @@ impl Log {
             match self.step(clients, flaws) {
                 Ok(()) => {}
                 Err(Fault::Skip(clue, reason)) => self.skip(clue, reason, flaws),
+                Err(Fault::Fatal(error)) if self.has_ended => {
+                    return Err(format!("{}: {error}", self.name()));
+                }
                 Err(Fault::Fatal(error)) => {
                     return Err(format!("{}: line {}: {error}", self.name(), self.lines.number()));
                 }
@@ -78,7 +84,11 @@ impl Log {
     }
 
     fn step(&mut self, clients: &mut Clients, flaws: &mut Flaws) -> Result<(), Fault> {
-        match self.lines.advance().map_err(|error| Fault::unreadable(&error))? {
+        let line = self.lines.advance().map_err(|error| Fault::unreadable(&error))?;
+        if !matches!(line, Line::End) {
+            self.last_line = self.lines.number();
+        }
+        match line {
             Line::End => {
                 self.has_ended = true;
                 self.parser.finish()
@@ -104,7 +114,7 @@ impl Log {
     }
 
     fn skip(&mut self, clue: Clue, reason: String, flaws: &mut Flaws) {
-        let line = self.lines.number();
+        let line = self.last_line;
         flaws.skipped.add(self.name(), line, || reason.clone());
         if self.cause.as_ref().is_none_or(|cause| cause.clue < clue) {
             self.cause = Some(Cause { line, reason, clue });
