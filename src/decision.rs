@@ -313,6 +313,9 @@ impl fmt::Display for Decision {
             Outcome::Blocked => "blocked",
             Outcome::TableFull => "the rate limiter is full",
             Outcome::Unavailable => "the rate limiter's server is unavailable",
+            Outcome::Unsupported => {
+                "a shared file cannot keep a sliding log; use `sliding-counter`"
+            }
         })?;
         self.retry_after().map_or(Ok(()), |wait| write!(f, "; retry after {wait:?}"))
     }

@@ -69,7 +69,7 @@ pub(crate) fn refused_with<'a>(
         };
     }
     // These are for the operator to mend. The others are a limiter's ordinary work.
-    if matches!(reason, "table_full" | "no_peer_address") {
+    if matches!(reason, "table_full" | "unsupported" | "no_peer_address") {
         at!(WARN);
     } else {
         at!(DEBUG);
@@ -85,6 +85,7 @@ pub(crate) fn reason_for(outcome: Outcome) -> &'static str {
         Outcome::Blocked => "blocked",
         Outcome::TableFull => "table_full",
         Outcome::Unavailable => "unavailable",
+        Outcome::Unsupported => "unsupported",
     }
 }
 

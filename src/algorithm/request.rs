@@ -20,6 +20,8 @@ pub enum Outcome {
     /// The server that keeps a shared limit is away, and the limiter was told to refuse then, or
     /// the cost is more than this instance's share. Or that server has been overloaded for seconds.
     Unavailable,
+    /// The call brought a sliding log to a limiter in a shared file, which cannot keep one.
+    Unsupported,
 }
 
 #[derive(Clone, Copy)]

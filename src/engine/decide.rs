@@ -188,7 +188,7 @@ impl Engine {
     /// The answer to a call whose count there is nowhere to keep.
     pub(super) fn refuse_without_room(&self, plan: &Plan, is_counted: bool) -> Decision {
         if self.is_shared() && plan.policy.algorithm() == Algorithm::SlidingLog {
-            return Decision::bare(Outcome::Impossible);
+            return Decision::bare(Outcome::Unsupported);
         } else if is_counted {
             self.count_table_full(plan);
         }

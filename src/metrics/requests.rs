@@ -23,6 +23,7 @@ pub(crate) enum Event {
     Blocked,
     TableFull,
     Unavailable,
+    Unsupported,
     NoKey,
     NoPeerAddress,
     HeaderMissing,
@@ -32,13 +33,14 @@ pub(crate) enum Event {
 }
 
 /// Every event, with its metric and its `reason` label.
-const EVENTS: [(Event, &str, Option<&str>); 12] = [
+const EVENTS: [(Event, &str, Option<&str>); 13] = [
     (Event::Admitted, ADMITTED, None),
     (Event::Limited, REFUSED, Some("limited")),
     (Event::Impossible, REFUSED, Some("impossible")),
     (Event::Blocked, REFUSED, Some("blocked")),
     (Event::TableFull, REFUSED, Some("table_full")),
     (Event::Unavailable, REFUSED, Some("unavailable")),
+    (Event::Unsupported, REFUSED, Some("unsupported")),
     (Event::NoKey, REFUSED, Some("no_key")),
     (Event::NoPeerAddress, REFUSED, Some("no_peer_address")),
     (Event::HeaderMissing, UNUSABLE, Some("missing")),
@@ -57,6 +59,7 @@ impl From<Outcome> for Event {
             Outcome::Blocked => Self::Blocked,
             Outcome::TableFull => Self::TableFull,
             Outcome::Unavailable => Self::Unavailable,
+            Outcome::Unsupported => Self::Unsupported,
         }
     }
 }

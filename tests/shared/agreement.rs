@@ -177,11 +177,19 @@ fn a_log_is_refused_wherever_it_is_asked_for() {
 
     let worker = host.worker("5/min");
     names_another(worker.replace_policy(log).unwrap_err());
-    assert_eq!(worker.under(log).check(KEY).outcome(), Outcome::Impossible);
-    assert_eq!(
-        worker.under(log).wait(KEY, 1).blocking().unwrap_err().outcome(),
-        Outcome::Impossible
-    );
+    let under = worker.under(log);
+    for refusal in [
+        under.check(KEY),
+        under.peek(KEY),
+        under.charge(KEY, 1),
+        under.acquire(KEY, 1).unwrap_err(),
+        under.reserve(KEY, 1).unwrap_err(),
+        under.wait(KEY, 1).blocking().unwrap_err(),
+        dripgate::check_all([worker.limit(KEY), under.limit(KEY)], 1).decision(),
+    ] {
+        assert_eq!((refusal.outcome(), refusal.retry_after()), (Outcome::Unsupported, None));
+        assert!(refusal.to_string().contains("cannot keep a sliding log"), "{refusal}");
+    }
 
     let tiered = |tiers| TieredLimiter::<str>::builder(tiers).shared(host.path()).build();
     names_another(tiered(Tiers::new("free", log)).unwrap_err());

@@ -38,6 +38,7 @@ impl RefusalCause {
             Self::Limit(Outcome::Blocked) => "this client is blocked",
             Self::Limit(Outcome::TableFull) => "the rate limiter has no room for another client",
             Self::Limit(Outcome::Unavailable) => "the rate limiter is unavailable",
+            Self::Limit(Outcome::Unsupported) => "a shared file cannot keep a sliding log",
             Self::InFlight => "too many requests are in flight",
             Self::Key(KeyError::Missing) => {
                 "the request has no usable key, such as an API key, to be limited by"
@@ -68,9 +69,11 @@ impl RefusalCause {
             Self::Limit(Outcome::TableFull | Outcome::Unavailable) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
+            Self::Limit(Outcome::Unsupported) | Self::Key(KeyError::NoPeer) => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
             Self::Limit(_) | Self::InFlight => StatusCode::TOO_MANY_REQUESTS,
             Self::Key(KeyError::Missing | KeyError::Malformed) => StatusCode::BAD_REQUEST,
-            Self::Key(KeyError::NoPeer) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
 }

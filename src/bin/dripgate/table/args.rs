@@ -116,7 +116,7 @@ impl Target {
     }
 }
 
-/// Under a log, `under` would only answer that every cost is impossible.
+/// A log is a mistake in the arguments, and no refusal.
 fn shareable_policy(text: &str) -> Result<Policy, String> {
     match text.parse::<Policy>().map_err(|error| error.to_string())? {
         policy if policy.algorithm() == Algorithm::SlidingLog => {
