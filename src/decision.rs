@@ -192,7 +192,9 @@ impl Decision {
         }
     }
 
-    /// The cost that still fits: `u64::MAX` when unlimited.
+    /// What is left of the [limit](Self::limit): `u64::MAX` when unlimited. A check of that cost
+    /// fits now, except under a leaky bucket. There it is the room in the queue, which a reservation
+    /// can take, while a check passes only if the queue is empty.
     #[inline]
     pub fn remaining(&self) -> u64 {
         match &self.detail() {

@@ -44,7 +44,7 @@ macro_rules! operations {
         }
 
         /// Whether a call of `cost` would be admitted. Nothing is charged or stored, so
-        /// `remaining` is what fits now.
+        /// `remaining` does not count this call.
         pub fn peek_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
             engine.peek_n(key, cost)
