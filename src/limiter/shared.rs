@@ -80,7 +80,8 @@ impl<K: SharedKey + Hash + ?Sized> Limiter<K> {
 
     /// What the key has used under each shape of policy, with the policy that last charged it there.
     /// One that came with a call stands for all of its rate and shape, so its burst or its window's
-    /// count may be another call's.
+    /// count may be another call's. It is public only for the `dripgate` command, which shows neither.
+    #[doc(hidden)]
     pub fn usage(&self, key: &K) -> Vec<(Policy, u64)> {
         self.engine.usage(self.locate(key, Purpose::Read).1)
     }

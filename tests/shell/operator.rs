@@ -9,6 +9,7 @@ use crate::shell::{Shell, policy};
 
 const FREE: &str = "fixed-window 100/30d from-first";
 const PAID: &str = "fixed-window 5000/30d from-first";
+const SHAPE: &str = "fixed-window N/30d from-first";
 
 #[test]
 fn peek_names_the_policy_of_its_verdict_and_charges_nothing() {
@@ -21,7 +22,7 @@ fn peek_names_the_policy_of_its_verdict_and_charges_nothing() {
     assert!(text.starts_with("`alice` is not blocked.\n") && text.contains(&verdict), "{text}");
 
     let peeked = shell.json(0, "dripgate peek f alice --cost 2");
-    assert_eq!(peeked["usage"], json!([{ "used": 99, "counted_like": FREE }]));
+    assert_eq!(peeked["usage"], json!([{ "used": 99, "counted_like": SHAPE }]));
     assert_eq!(peeked["decision"]["outcome"], "limited");
     assert_eq!(peeked["decision"]["policy_from"], "file");
     assert_eq!(server.peek("alice").used(), 99);
@@ -45,6 +46,28 @@ fn a_key_on_another_plan_is_not_judged_by_the_files_policy() {
 }
 
 #[test]
+fn no_command_shows_another_customers_limit() {
+    for (bobs, alices, shown) in [
+        (
+            "77777/month in Asia/Tokyo",
+            "900/month in Asia/Tokyo",
+            "fixed-window N/month in Asia/Tokyo",
+        ),
+        ("sliding-counter 77777/30d", "sliding-counter 88888/30d", "sliding-counter N/30d"),
+        ("leaky-bucket 5/30d queue 77777", "5/30d burst 9", "token-bucket 5/30d burst N"),
+    ] {
+        let shell = Shell::new();
+        let server = shell.server(FREE);
+        assert!(server.under(policy(bobs)).check("bob").is_allowed());
+        for command in ["peek", "peek --json", "reset", "reset --json"] {
+            assert!(server.under(policy(alices)).check("alice").is_allowed());
+            let text = shell.run(0, &format!("dripgate {command} f alice")).stdout;
+            assert!(text.contains(shown) && !text.contains("77777"), "{text}");
+        }
+    }
+}
+
+#[test]
 fn a_tiers_usage_is_shown_and_reset() {
     for keep_usage in [true, false] {
         let shell = Shell::new();
@@ -58,7 +81,7 @@ fn a_tiers_usage_is_shown_and_reset() {
         assert!(server.check_n("bob", 40).is_allowed());
 
         let peeked = shell.json(0, "dripgate peek f alice");
-        assert_eq!(peeked["usage"], json!([{ "used": 900, "counted_like": PAID }]));
+        assert_eq!(peeked["usage"], json!([{ "used": 900, "counted_like": SHAPE }]));
         assert_eq!(peeked["decision"], json!(null));
         assert_eq!(shell.json(0, "dripgate peek f bob")["decision"]["remaining"], 60);
         let given = shell.json(0, &format!("dripgate peek f alice -p '{PAID}'"));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dripgate::Policy;
+use dripgate::{Algorithm, Policy};
 use serde_json::{Value, json};
 
 use super::args::Target;
@@ -42,14 +42,14 @@ impl Standing {
     }
 
     pub fn usage_json(&self) -> Value {
-        let count = |(policy, used): &(Policy, u64)| json!({ "used": used, "counted_like": policy.to_string() });
+        let count = |(policy, used): &(Policy, u64)| json!({ "used": used, "counted_like": without_limit(policy) });
         self.usage.iter().map(count).collect()
     }
 
     /// Each count, as in `900 under a policy like ...`.
     pub fn counts(&self) -> impl Iterator<Item = String> {
         let count = |(policy, used): &(Policy, u64)| {
-            format!("{} under a policy like `{policy}`", grouped(*used))
+            format!("{} under a policy like `{}`", grouped(*used), without_limit(policy))
         };
         self.usage.iter().map(count)
     }
@@ -64,5 +64,17 @@ impl Standing {
             lines.push("It has used nothing that still counts.".into());
         }
         lines
+    }
+}
+
+/// The policy's text with `N` for its limit. The file has one record for all the policies of a shape
+/// and rate, so the limit there can be another customer's.
+fn without_limit(policy: &Policy) -> String {
+    let text = policy.to_string();
+    match policy.algorithm() {
+        Algorithm::TokenBucket | Algorithm::Gcra | Algorithm::LeakyBucket => {
+            format!("token-bucket {} burst N", text.split(' ').nth(1).unwrap_or_default())
+        }
+        _ => text.replacen(&format!(" {}/", policy.count()), " N/", 1),
     }
 }
