@@ -119,11 +119,6 @@ macro_rules! operations {
             $crate::Wait::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)), cost)
         }
 
-        /// This limit, to [pace](crate::pace) a stream, a sink, a reader or a writer by.
-        pub fn pacer(&self $(, $key: $key_type)?) -> $crate::pace::Pacer {
-            $crate::pace::Pacer::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)))
-        }
-
         /// A [`Lease`](crate::Lease) that takes `block` tokens at a time, for one thread to spend.
         pub fn lease(&self, $($key: $key_type,)? block: u64) -> $crate::Lease {
             $crate::Lease::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)), block)

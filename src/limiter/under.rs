@@ -20,7 +20,7 @@ impl<'a, K: Hash + ?Sized> Under<'a, Limiter<K>> {
     operations!('a, key: &K);
 
     #[inline(always)]
-    fn locate(&self, key: &K, purpose: Purpose) -> (&'a Arc<Engine>, Key) {
+    pub(crate) fn locate(&self, key: &K, purpose: Purpose) -> (&'a Arc<Engine>, Key) {
         let hash = self.limiter.hash(key, purpose);
         (&self.limiter.engine, Key::new(hash, Choice::Policy(self.limit)))
     }
@@ -30,7 +30,7 @@ impl<'a> Under<'a, DirectLimiter> {
     operations!('a);
 
     #[inline(always)]
-    fn locate(&self, _: Purpose) -> (&'a Arc<Engine>, Key) {
+    pub(crate) fn locate(&self, _: Purpose) -> (&'a Arc<Engine>, Key) {
         (&self.limiter.engine, Key::new(0, Choice::Policy(self.limit)))
     }
 }

@@ -5,6 +5,7 @@ mod driver;
 mod io;
 #[cfg(feature = "futures")]
 mod items;
+mod limiters;
 mod sizes;
 mod streak;
 mod throttle;
@@ -37,10 +38,6 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub(crate) fn new(route: Route) -> Self {
-        Self { route }
-    }
-
     /// Paces what is read from `io`, at a token a byte. Writes pass through.
     pub fn reads<T>(&self, io: T) -> Paced<T> {
         Paced::reads(io, self.route.clone())

@@ -25,7 +25,7 @@ impl<'a, K: ToOwned + Hash + ?Sized> InTier<'a, '_, K> {
     }
 
     #[inline(always)]
-    fn locate(&self, key: &K, purpose: Purpose) -> (&'a Arc<Engine>, Key) {
+    pub(crate) fn locate(&self, key: &K, purpose: Purpose) -> (&'a Arc<Engine>, Key) {
         self.limiter.locate_in(Some(self.tier), key, purpose)
     }
 }

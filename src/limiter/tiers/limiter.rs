@@ -188,7 +188,7 @@ impl<K: ToOwned + Hash + ?Sized> TieredLimiter<K> {
     }
 
     #[inline(always)]
-    fn locate(&self, key: &K, purpose: Purpose) -> (&Arc<Engine>, Key) {
+    pub(crate) fn locate(&self, key: &K, purpose: Purpose) -> (&Arc<Engine>, Key) {
         self.locate_in(None, key, purpose)
     }
 }
