@@ -136,7 +136,7 @@ without 'a flag that bars newcomers (F2)' in_flight::a_newcomer_races_a_waiter_f
     limiter/in_flight/semaphores.rs 'entered(word, weight, self.limit_of(&request))' \
     'Some(entered(word & MOST, weight, self.limit_of(&request))? | word & WAITING)'
 without 'a permit passed on by a dropped wait' in_flight::a_waiter_gives_up_as_it_is_handed_a_permit \
-    limiter/in_flight/wait.rs 'self.gate.semaphores.leave(permits)' ''
+    limiter/in_flight/wait.rs 'self.state.semaphores.leave(permits)' ''
 without 'a limit read after the word' in_flight::the_limit_falls_before_a_call_enters \
     limiter/in_flight/semaphores.rs 'self.limit_of(&request)' 'limit' 'entered(word, weight, '
 without 'one limit around a refusal' in_flight::the_limit_falls_after_a_call_has_left \

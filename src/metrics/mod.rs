@@ -45,12 +45,12 @@ impl<K: ?Sized> Limiter<K> {
 impl<K: ?Sized> InFlight<K> {
     /// As [`Limiter::publish_metrics`]. `dripgate_table_keys` counts the keys with calls in flight.
     pub fn publish_metrics(&self) {
-        publish(self.name(), &self.gate, || vec![(None, self.stats())]);
+        publish(self.name(), &self.state, || vec![(None, self.stats())]);
     }
 
     #[cfg(feature = "tower")]
     pub(crate) fn metrics_label(&self) -> Cow<'_, str> {
-        label(self.name(), &self.gate)
+        label(self.name(), &self.state)
     }
 }
 

@@ -261,8 +261,8 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for InFlight<K> {
 
     fn prepare(&self, request_key: RequestKey<'_, K>, query: LimitQuery<'_>) -> PreparedLimit<'_> {
         let weight = query.fixed_cost.unwrap_or(query.cost);
-        let request = self.gate.request(request_key, weight, query.in_flight_limit);
-        PreparedLimit::InFlight(PermitRequest { gate: &self.gate, request })
+        let request = self.state.request(request_key, weight, query.in_flight_limit);
+        PreparedLimit::InFlight(PermitRequest { state: &self.state, request })
     }
 
     #[cfg(feature = "metrics")]

@@ -12,14 +12,14 @@ use crate::algorithm::Figures;
 use crate::http::Rule;
 use crate::http::response::body::Permits;
 use crate::http::response::status::LimitStatus;
-use crate::limiter::in_flight::{Gate, PermitsRequest};
+use crate::limiter::in_flight::{InFlightState, PermitsRequest};
 use crate::limiter::peek_all;
 use crate::{Decision, Limit, Outcome};
 
 /// The permits that a request needs under one rule.
-#[allow(missing_debug_implementations, reason = "a gate has none")]
+#[allow(missing_debug_implementations, reason = "no user can name it")]
 pub struct PermitRequest<'a> {
-    pub(super) gate: &'a Gate,
+    pub(super) state: &'a InFlightState,
     pub(super) request: PermitsRequest,
 }
 
@@ -47,8 +47,8 @@ impl InFlightCheck {
         cost: u64,
     ) -> (Self, Option<Decision>) {
         let rates = peek_all(limits, cost).decision();
-        let answers = wanted.iter().map(|&(position, PermitRequest { gate, request })| {
-            let decision = gate.peek(request);
+        let answers = wanted.iter().map(|&(position, PermitRequest { state, request })| {
+            let decision = state.peek(request);
             Answer { position, limit: decision.limit(), weight: request.permits.weight, decision }
         });
         let mut in_flight = Self { answers: answers.collect(), permits: None };
@@ -82,7 +82,7 @@ impl InFlightCheck {
 
     fn enter(&mut self, wanted: &[(usize, PermitRequest<'_>)]) -> Option<Permits> {
         let entered = wanted.iter().zip(&mut self.answers).map(|((_, claim), answer)| {
-            claim.gate.try_enter(claim.request).map_err(|no| answer.decision = no).ok()
+            claim.state.try_enter(claim.request).map_err(|no| answer.decision = no).ok()
         });
         entered.collect::<Option<_>>().map(Permits::new)
     }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::InFlight;
-use super::gate::{Gate, GateSettings};
+use super::state::{InFlightSettings, InFlightState};
 use crate::clock::Clock;
 use crate::error::Error;
 use crate::store::at_least_one;
@@ -16,13 +16,13 @@ const DEFAULT_MAX_WAITERS: usize = 10_000;
 #[must_use = "a builder does nothing until `build`"]
 pub struct InFlightBuilder<K: ?Sized> {
     limit: u64,
-    settings: GateSettings,
+    settings: InFlightSettings,
     keys: PhantomData<fn() -> Box<K>>,
 }
 
 impl<K: ?Sized> InFlightBuilder<K> {
     pub(super) fn new(limit: u64) -> Self {
-        let settings = GateSettings {
+        let settings = InFlightSettings {
             name: "default".into(),
             max_keys: None,
             max_waiters: DEFAULT_MAX_WAITERS,
@@ -60,7 +60,10 @@ impl<K: ?Sized> InFlightBuilder<K> {
     /// Allocates the table. Fails if `max_keys` is zero or the memory is not there.
     pub fn build(self) -> Result<InFlight<K>, Error> {
         at_least_one("max_keys", self.settings.max_keys)?;
-        Ok(InFlight { gate: Arc::new(Gate::new(self.limit, self.settings)?), keys: PhantomData })
+        Ok(InFlight {
+            state: Arc::new(InFlightState::new(self.limit, self.settings)?),
+            keys: PhantomData,
+        })
     }
 }
 

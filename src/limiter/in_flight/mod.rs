@@ -1,9 +1,9 @@
 //! A limit on how many calls each key has under way.
 
 mod builder;
-mod gate;
 mod queue;
 mod semaphores;
+mod state;
 mod wait;
 
 use std::fmt;
@@ -15,10 +15,10 @@ use crate::decision::Decision;
 use crate::engine::Stats;
 use crate::limiter::Under;
 pub use builder::InFlightBuilder;
-pub(crate) use gate::Gate;
-pub use gate::Permit;
 #[cfg(feature = "tower")]
 pub(crate) use semaphores::PermitsRequest;
+pub(crate) use state::InFlightState;
+pub use state::Permit;
 pub use wait::PermitWait;
 
 /// A limit on how many calls each key has under way. Clones are cheap and share
@@ -48,7 +48,7 @@ pub use wait::PermitWait;
 /// | `Blocked` | The limit is 0. |
 /// | `TableFull` | There is no room for another key. One with permits out is never evicted. |
 pub struct InFlight<K: ?Sized> {
-    pub(crate) gate: Arc<Gate>,
+    pub(crate) state: Arc<InFlightState>,
     /// Covariant, as a `Limiter`'s is.
     keys: PhantomData<fn() -> Box<K>>,
 }
@@ -70,14 +70,14 @@ impl<K: ?Sized> InFlight<K> {
 
     /// The weight that each key may have in flight. One above 2^62 − 1 acts as that.
     pub fn limit(&self) -> u64 {
-        self.gate.limit()
+        self.state.limit()
     }
 
     /// Changes the limit for every key. Permits that are out stay valid, so a key above a lower
     /// limit is refused until enough have left. Waiters that now fit enter, and those that never can
     /// are refused.
     pub fn set_limit(&self, limit: u64) {
-        self.gate.semaphores.set_limit(limit);
+        self.state.semaphores.set_limit(limit);
     }
 
     /// The same calls under a limit that the caller has at hand, say from the key's plan. A key has
@@ -89,13 +89,13 @@ impl<K: ?Sized> InFlight<K> {
 
     /// The name that it was built with.
     pub fn name(&self) -> &str {
-        self.gate.name()
+        self.state.name()
     }
 
     /// Its use of its memory, by one pass over the table. `keys_in_debt` counts the keys that have
     /// calls in flight.
     pub fn stats(&self) -> Stats {
-        self.gate.stats()
+        self.state.stats()
     }
 }
 
@@ -109,7 +109,7 @@ impl<K: Hash + ?Sized> InFlight<K> {
     /// Takes `weight` of the key's permits, all or none. A weight of 0 always passes.
     #[inline]
     pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
-        self.gate.traced(self.gate.try_enter(self.gate.request(key, weight, None)))
+        self.state.traced(self.state.try_enter(self.state.request(key, weight, None)))
     }
 
     /// Waits for `weight` of the key's permits.
@@ -124,12 +124,12 @@ impl<K: Hash + ?Sized> InFlight<K> {
     /// # Ok::<(), dripgate::Decision>(())
     /// ```
     pub fn wait(&self, key: &K, weight: u64) -> PermitWait {
-        PermitWait::new(self.gate.clone(), self.gate.request(key, weight, None))
+        PermitWait::new(self.state.clone(), self.state.request(key, weight, None))
     }
 
     /// The weight that the key has in flight.
     pub fn in_flight(&self, key: &K) -> u64 {
-        self.gate.semaphores.in_flight(self.gate.request(key, 0, None).permits.hash)
+        self.state.semaphores.in_flight(self.state.request(key, 0, None).permits.hash)
     }
 }
 
@@ -143,14 +143,14 @@ impl<K: Hash + ?Sized> Under<'_, InFlight<K>, u64> {
     /// See [`InFlight::try_enter_n`].
     #[inline]
     pub fn try_enter_n(&self, key: &K, weight: u64) -> Result<Permit, Decision> {
-        let gate = &self.limiter.gate;
-        gate.traced(gate.try_enter(gate.request(key, weight, Some(self.limit))))
+        let state = &self.limiter.state;
+        state.traced(state.try_enter(state.request(key, weight, Some(self.limit))))
     }
 
     /// See [`InFlight::wait`].
     pub fn wait(&self, key: &K, weight: u64) -> PermitWait {
-        let gate = &self.limiter.gate;
-        PermitWait::new(gate.clone(), gate.request(key, weight, Some(self.limit)))
+        let state = &self.limiter.state;
+        PermitWait::new(state.clone(), state.request(key, weight, Some(self.limit)))
     }
 
     /// See [`InFlight::in_flight`].
@@ -161,7 +161,7 @@ impl<K: Hash + ?Sized> Under<'_, InFlight<K>, u64> {
 
 impl<K: ?Sized> Clone for InFlight<K> {
     fn clone(&self) -> Self {
-        Self { gate: self.gate.clone(), keys: PhantomData }
+        Self { state: self.state.clone(), keys: PhantomData }
     }
 }
 

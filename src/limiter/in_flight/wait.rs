@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::queue::{Joined, Queued};
 use super::semaphores::PermitsRequest;
-use super::{Gate, Permit};
+use super::{InFlightState, Permit};
 use crate::algorithm::Outcome;
 use crate::clock::nanos;
 use crate::decision::Decision;
@@ -33,7 +33,7 @@ use crate::limiter::wait::{Progress, block_on};
 /// [`Wait`](crate::Wait) would for lack of a timer.
 #[must_use = "nothing is waited for until `blocking` or `.await`"]
 pub struct PermitWait {
-    gate: Arc<Gate>,
+    state: Arc<InFlightState>,
     stage: Stage,
     patience: Option<Duration>,
     /// Fixed when it first has to wait, on the limit's clock.
@@ -49,9 +49,9 @@ enum Stage {
 }
 
 impl PermitWait {
-    pub(crate) fn new(gate: Arc<Gate>, request: PermitsRequest) -> Self {
+    pub(crate) fn new(state: Arc<InFlightState>, request: PermitsRequest) -> Self {
         Self {
-            gate,
+            state,
             stage: Stage::New(request),
             patience: None,
             deadline: None,
@@ -69,7 +69,7 @@ impl PermitWait {
     /// Blocks this thread until the call has its permit.
     pub fn blocking(mut self) -> Result<Permit, Decision> {
         let entered = block_on(|waker| self.advance(waker));
-        self.gate.traced(entered)
+        self.state.traced(entered)
     }
 
     /// One poll, for the models, which have no timer.
@@ -80,26 +80,26 @@ impl PermitWait {
 
     /// Does all that can be done now.
     fn advance(&mut self, waker: &Waker) -> Progress<Result<Permit, Decision>> {
-        let gate = &*self.gate;
-        let (semaphores, clock) = (&gate.semaphores, &gate.settings.clock);
+        let state = &*self.state;
+        let (semaphores, clock) = (&state.semaphores, &state.settings.clock);
         let queued = match std::mem::replace(&mut self.stage, Stage::Finished) {
             Stage::New(request) => {
-                let max_waiters = gate.settings.max_waiters;
+                let max_waiters = state.settings.max_waiters;
                 let may_queue = max_waiters > 0 && self.patience != Some(Duration::ZERO);
-                match gate.try_enter(request) {
+                match state.try_enter(request) {
                     Err(refusal) if may_queue && refusal.outcome() == Outcome::Limited => {}
                     result => return Progress::Done(result),
                 }
                 match semaphores.join(request, max_waiters, waker) {
                     Ok(Joined::Queued(queued)) => queued,
                     Ok(Joined::Admitted(permits)) => {
-                        return Progress::Done(Ok(gate.permit(permits)));
+                        return Progress::Done(Ok(state.permit(permits)));
                     }
                     Err(refusal) => return Progress::Done(Err(refusal)),
                 }
             }
             Stage::Queued(queued) => match semaphores.poll(queued, waker) {
-                Some(result) => return Progress::Done(result.map(|permits| gate.permit(permits))),
+                Some(result) => return Progress::Done(result.map(|permits| state.permit(permits))),
                 None => queued,
             },
             Stage::Finished => panic!("a finished `PermitWait` was polled again"),
@@ -114,7 +114,7 @@ impl PermitWait {
             return Progress::Sleep(sleep);
         }
         self.stage = Stage::Finished;
-        Progress::Done(semaphores.give_up(queued).map(|permits| gate.permit(permits)))
+        Progress::Done(semaphores.give_up(queued).map(|permits| state.permit(permits)))
     }
 }
 
@@ -129,16 +129,16 @@ impl Future for PermitWait {
         let mut timer = std::mem::take(&mut self.timer);
         let polled = timer.poll(context, |waker| self.advance(waker));
         self.timer = timer;
-        polled.map(|entered| self.gate.traced(entered))
+        polled.map(|entered| self.state.traced(entered))
     }
 }
 
 impl Drop for PermitWait {
     fn drop(&mut self) {
         if let Stage::Queued(queued) = self.stage
-            && let Ok(permits) = self.gate.semaphores.give_up(queued)
+            && let Ok(permits) = self.state.semaphores.give_up(queued)
         {
-            self.gate.semaphores.leave(permits);
+            self.state.semaphores.leave(permits);
         }
     }
 }
@@ -146,7 +146,7 @@ impl Drop for PermitWait {
 impl fmt::Debug for PermitWait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut wait = f.debug_struct("PermitWait");
-        wait.field("name", &self.gate.name())
+        wait.field("name", &self.state.name())
             .field("within", &self.patience)
             .finish_non_exhaustive()
     }

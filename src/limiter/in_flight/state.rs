@@ -34,7 +34,7 @@ fn take_spare() -> Option<Handle> {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct GateSettings {
+pub(super) struct InFlightSettings {
     pub name: Box<str>,
     pub max_keys: Option<usize>,
     pub max_waiters: usize,
@@ -42,22 +42,22 @@ pub(super) struct GateSettings {
 }
 
 /// An [`InFlight`](super::InFlight) without its key type.
-pub(crate) struct Gate {
+pub(crate) struct InFlightState {
     pub(super) semaphores: Arc<Semaphores>,
     /// A power of two of them.
     handles: Box<[Handle]>,
     hasher: ahash::RandomState,
-    pub(super) settings: GateSettings,
+    pub(super) settings: InFlightSettings,
 }
 
-impl Drop for Gate {
+impl Drop for InFlightState {
     fn drop(&mut self) {
         drop(take_spare());
     }
 }
 
-impl Gate {
-    pub(super) fn new(limit: u64, settings: GateSettings) -> Result<Self, Error> {
+impl InFlightState {
+    pub(super) fn new(limit: u64, settings: InFlightSettings) -> Result<Self, Error> {
         let semaphores = Arc::new(Semaphores::new(limit, Size::new(settings.max_keys))?);
         semaphores.table.label.set(&settings.name, None, "in_flight");
         let handles = (semaphores.size.capacity() / 256).clamp(1, MOST_HANDLES).next_power_of_two();
