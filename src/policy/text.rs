@@ -98,7 +98,9 @@ fn parse(text: &str) -> Result<Policy, String> {
     let all: Vec<_> = all.into_iter().map(spelled_out).collect();
     let spaced = all.join(" ").replace('/', " / ").replace('=', " ");
     let is_per = |word: &&str| *word == "/" || is_word(word, "per");
-    if text.contains([';', ',']) && spaced.split_whitespace().filter(is_per).count() > 1 {
+    let has_second_number =
+        text.rsplit_once([';', ',']).is_some_and(|(_, last)| last.contains(char::is_numeric));
+    if has_second_number && spaced.split_whitespace().filter(is_per).count() > 1 {
         return Err("a policy is one limit, such as `10/minute`; to enforce several, give each a \
                     limiter and use check_all, or repeat --policy on the command line"
             .into());

@@ -199,15 +199,14 @@ fn a_limit_can_be_lifted_or_closed_and_finds_its_usage_again() {
     for text in TEN_A_MINUTE {
         for (pause, outcome) in [("unlimited", Outcome::Allowed), ("blocked", Outcome::Blocked)] {
             let rig = Rig::new(text);
-            rig.check(0.0, 4).passes();
             rig.limiter.check_n("idle", 7).passes();
-            let receipt = rig.limiter.acquire(KEY, 5).unwrap();
+            let receipt = rig.limiter.acquire(KEY, 9).unwrap();
             rig.limiter.set_policy(policy(pause)).unwrap();
             rig.check(0.0, 1_000).is(outcome);
-            receipt.settle(2);
+            receipt.settle(6);
             rig.limiter.set_policy(policy(text)).unwrap();
             assert_eq!([KEY, "idle"].map(|key| rig.limiter.peek(key).used()), [6, 7], "{text}");
-            rig.check(0.0, 4).passes().leaving(0);
+            rig.check(0.0, 5).gets_limited();
         }
     }
 }

@@ -54,7 +54,7 @@ fn no_command_shows_another_customers_limit() {
             "fixed-window N/month in Asia/Tokyo",
         ),
         ("sliding-counter 77777/30d", "sliding-counter 88888/30d", "sliding-counter N/30d"),
-        ("leaky-bucket 5/30d queue 77777", "5/30d burst 9", "token-bucket 5/30d burst N"),
+        ("leaky-bucket 5/d queue 77777", "5/d burst 9", "token-bucket 5/d burst N"),
     ] {
         let shell = Shell::new();
         let server = shell.server(FREE);
