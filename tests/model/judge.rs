@@ -241,7 +241,7 @@ impl Judge {
         if actual <= cost {
             let before = model.exact.used(now);
             model.exact.lower(charge, cost - actual);
-            if actual == 0 && subject::REOPENS_WINDOWS {
+            if actual == 0 {
                 model.exact.reopen_without(now, charge);
             }
             if is_bucket(&model.exact.policy()) {

@@ -65,10 +65,7 @@ async fn reservations_refunds_and_cancellations_equal_the_engines() {
                 match (shared.reserve("key", cost).await, local.reserve("key", cost)) {
                     (Ok(shared), Ok(local)) => {
                         assert_same(shared.decision(), local.decision(), &context);
-                        // In process, refunding a from-first window's first call moves its start.
-                        if !text.ends_with("from-first") || local.decision().used() > cost {
-                            open.push((shared, local));
-                        }
+                        open.push((shared, local));
                     }
                     (shared, local) => {
                         assert_same(shared.unwrap_err(), local.unwrap_err(), &context)
@@ -285,5 +282,34 @@ async fn calls_that_share_a_script_are_decided_as_in_order() {
             }
             clock.advance(3 * SECOND);
         }
+    }
+}
+
+#[tokio::test]
+async fn a_from_first_window_moves_to_its_first_call_that_stays() {
+    let server = Server::start();
+    // What three calls come to, in the order in which they settle, and when the window then ends.
+    for (settled, end) in [
+        ([(0, 0), (1, 1), (2, 1)], 70),
+        ([(0, 0), (1, 0), (2, 1)], 80),
+        ([(1, 0), (2, 1), (0, 0)], 80),
+        ([(2, 0), (0, 0), (1, 0)], 90),
+        ([(0, 1), (1, 0), (2, 0)], 60),
+    ] {
+        let (clock, key) = (clock_at(1_800_000_000), format!("{settled:?}"));
+        let (mut fleet, mut receipts) = (Vec::new(), Vec::new());
+        for _ in 0..3 {
+            let store = store_on(&server, &clock).await;
+            let instance = limiter(&store, "api", "fixed-window 10/min from-first");
+            receipts.push(instance.acquire(&key, 2).await.ok());
+            fleet.push((store, instance));
+            clock.advance(10 * SECOND);
+        }
+        assert!(fleet[0].1.check(&key).await.is_allowed());
+        for (call, cost) in settled {
+            receipts[call].take().unwrap().settle(cost);
+            fleet[call].0.flush().await;
+        }
+        assert_eq!(fleet[0].1.peek(&key).await.reset_after(), (end - 30) * SECOND, "{key}");
     }
 }

@@ -294,3 +294,20 @@ async fn a_key_of_another_type_is_left_alone_too() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_from_first_window_lists_its_calls_beside_a_count_that_any_release_reads() {
+    let server = Server::start();
+    let (store, clock) = store_at_now(&server).await;
+    let (limiter, key) = (limiter(&store, "api", PINNED[2].0), format!("{ALICE}:api:f60000000"));
+    let fields = |key: &str| server.command::<Vec<u8>>(&["GET", key]).split_off(9);
+    let first = limiter.acquire("alice", 2).await.unwrap();
+    clock.advance(Duration::from_secs(5));
+    assert!(limiter.check("alice").await.is_allowed());
+    let (opened, second) = (NOW - 500, NOW - 500 + 5_000_000);
+    assert_eq!(fields(&key), doubles(&[opened, 3]));
+    assert_eq!(fields(&format!("{key}:calls")), doubles(&[3, second, opened]));
+    first.refund();
+    store.flush().await;
+    assert_eq!((fields(&key), server.keys()), (doubles(&[second, 1]), vec![key]));
+}

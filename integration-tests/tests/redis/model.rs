@@ -22,7 +22,6 @@ mod subject {
 
     pub type Receipt = RedisReceipt;
     pub const TICK: u64 = 1_000;
-    pub const REOPENS_WINDOWS: bool = false;
 
     thread_local! {
         static SERVER: Arc<Server> = Arc::new(Server::start());

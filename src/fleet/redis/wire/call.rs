@@ -91,8 +91,9 @@ pub(crate) struct CallOptions {
     pub is_held: bool,
     /// The nanoseconds for which a refusal blocks the key. It needs a block key.
     pub block_when_limited: u64,
-    /// Where a bucket keeps the gaps between its reserved turns.
-    pub turns: Option<String>,
+    /// Where a bucket keeps the gaps between its reserved turns, or a from-first window the calls
+    /// that it could move to.
+    pub ledger: Option<String>,
     /// The list that is to have this count's shape.
     pub shapes: Option<String>,
     /// A count of the same shape, to take usage over from.
@@ -128,7 +129,7 @@ impl WireRecord {
     /// The `has_` flags of `prelude.lua`, given which side keys the record has.
     pub(super) fn needs(
         &self,
-        [block, turns, shapes, source]: [bool; SIDE_KEYS],
+        [block, ledger, shapes, source]: [bool; SIDE_KEYS],
     ) -> [bool; SCRIPT_PARTS] {
         let code = self.code;
         let counts = |kinds: &[u8]| code < UNCOUNTED && kinds.contains(&self.script_policy.kind);
@@ -137,7 +138,7 @@ impl WireRecord {
             counts(&[3, 4, 7]),
             counts(&[5]),
             counts(&[6]),
-            turns,
+            ledger && counts(&[1, 2]),
             shapes || code == 13,
             source && code < UNCOUNTED,
             block || self.is_held || code == 11,
@@ -175,7 +176,7 @@ pub(super) const SCRIPT_PARTS: usize = 10;
 /// One limit of a call: its record, and the keys that the record is for.
 pub(crate) struct CallLimit {
     pub key: String,
-    /// Its block, turns, shapes and source.
+    /// Its block, ledger, shapes and source.
     pub side_keys: [Option<String>; SIDE_KEYS],
     pub flag_key: Option<Arc<str>>,
     pub record: WireRecord,
@@ -241,7 +242,7 @@ impl ScriptCall {
                 _ => None,
             },
         };
-        let side_keys = [options.block, options.turns, options.shapes, options.source];
+        let side_keys = [options.block, options.ledger, options.shapes, options.source];
         // Most calls have one limit, and a vector would start at four.
         self.limits.reserve_exact(1);
         self.limits.push(CallLimit { key, side_keys, flag_key: options.flag, record });

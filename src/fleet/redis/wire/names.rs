@@ -50,9 +50,9 @@ impl Tag {
     }
 }
 
-/// Beside the bucket that is stored as `key`.
-pub(crate) fn turns_name(key: &str) -> String {
-    [key, ":turns"].concat()
+/// Where changes to blocks are announced. A channel belongs to no database, so its name has the number.
+pub(crate) fn blocks_channel(prefix: &str, database: i64) -> String {
+    format!("{prefix}:v1:blocks:{database}")
 }
 
 /// The tag of the values that belong to a whole limiter. It is not hexadecimal, so no key has it.

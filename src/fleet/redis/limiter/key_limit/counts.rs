@@ -8,10 +8,10 @@ use super::KeyLimit;
 use crate::error::Error;
 use crate::fleet::redis::connection::WhenOverloaded;
 use crate::fleet::redis::limiter::local::PER_KEY_TIER;
-use crate::fleet::redis::wire::names::turns_name;
 use crate::fleet::redis::wire::{
     CallOptions, Operation, Reply, ScriptAction, ScriptCall, ScriptPolicy,
 };
+use crate::policy::Algorithm;
 
 /// Changes nothing but what any call does: it takes usage over from its source key.
 const READ: ScriptAction =
@@ -53,7 +53,9 @@ impl KeyLimit {
         if !options.is_alone {
             (options.source, options.keeps_source) = (other, !self.plan.is_per_tier);
             if self.policy().algorithm().is_bucket() && action.meets_turns() {
-                options.turns = Some(turns_name(&key));
+                options.ledger = Some(format!("{key}:turns"));
+            } else if self.policy().algorithm() == Algorithm::FixedWindowFromFirst {
+                options.ledger = Some(format!("{key}:calls"));
             }
             if !self.context.known_shapes.load().contains_key(&shape) {
                 options.shapes = Some(self.name(None, "shapes"));

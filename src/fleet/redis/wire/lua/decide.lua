@@ -34,7 +34,7 @@ end
 -- The record in hand.
 local size, repeats, first_slot, stride, block_offset, turns_offset, shapes_offset, source_offset
 local flag_slot, action, kind, wants_token, held, keeps_source, least, most, capacity, period, rate
-local block_span, payload_offset, rate_changes
+local block_span, payload_offset, rate_changes, calls_offset
 
 -- The end of the calendar window that holds `now`, among the three that the caller sent.
 local read_edges = has_windows == 1 and function()
@@ -53,6 +53,9 @@ local function read_record()
   local has_payload = action == REFUND or action == CANCEL or action == LIST_BLOCK
   offset = has_payload and payload_offset + 56 or payload_offset
   if action >= BLOCK then return end
+  -- One field of the record names a bucket's turns, or a from-first window's calls.
+  calls_offset = 0
+  if kind == FROM_FIRST then calls_offset, turns_offset = turns_offset, 0 end
   if kind == CALENDAR then rate = read_edges() end
   rate_changes = changes > 0 and { unpack_from('<' .. ('ddddd'):rep(changes), records, offset) }
   offset = offset + 40 * changes
@@ -89,6 +92,7 @@ local function run(slot, number, may_charge)
   if not load(slot, kind, capacity, period, rate, rate_changes) then
     return bare(UNREADABLE), UNREADABLE
   end
+  if calls_offset ~= 0 then gauges[kind].load_calls(slot + calls_offset, wants_token == 1) end
   local turns = turns_offset ~= 0 and values[slot + turns_offset] and open_turns(slot)
   local outcome, cost, span, token = ALLOWED, 0, 0, nil
   if action < REFUND then
