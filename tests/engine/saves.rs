@@ -278,9 +278,12 @@ fn a_file_is_replaced_whole_and_a_first_start_has_none() {
         assert!(unsaveable.restore_file(folder.join("none")).is_err());
         let after = build("10/min", &clock);
         after.restore_file(&path).unwrap();
+        let mut names =
+            Vec::from_iter(folder.read_dir().unwrap().map(|it| it.unwrap().file_name()));
+        names.sort();
         assert_eq!(
-            (after.peek(KEY).used(), std::fs::read_dir(&folder).unwrap().count()),
-            (used, 1)
+            (after.peek(KEY).used(), names),
+            (used, vec!["state".into(), "state.seed".into()])
         );
     }
     std::fs::remove_dir_all(folder).unwrap();
