@@ -58,7 +58,7 @@ fn assert_nothing_was_denied(server: &Server) {
 #[test]
 fn the_rules_list_exactly_the_commands_that_the_script_has() {
     let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/../src/fleet/redis/wire/lua");
-    let mut used = BTreeSet::from(["eval", "evalsha", "select"].map(String::from));
+    let mut used = BTreeSet::from(["eval", "evalsha", "select", "subscribe"].map(String::from));
     for file in std::fs::read_dir(directory).unwrap() {
         let source = std::fs::read_to_string(file.unwrap().path()).unwrap();
         let calls = source.split("call('").skip(1);

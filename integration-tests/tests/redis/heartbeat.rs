@@ -92,6 +92,28 @@ async fn a_ban_holds_in_an_instance_that_never_met_the_key_before_the_server_wen
 }
 
 #[tokio::test]
+async fn a_ban_that_is_set_as_the_server_goes_holds_in_its_own_limiter_and_database() {
+    let mut server = Server::start();
+    let connect = async |database| {
+        let builder = RedisStore::builder(format!("{}/{database}", server.url()));
+        builder.timeout(crate::PATIENT).connect().await.unwrap()
+    };
+    let stores = [connect(0).await, connect(0).await, connect(1).await];
+    let [first, second, elsewhere] = stores.each_ref().map(instance);
+    let other = RedisLimiter::<str>::new(&stores[1], "other", policy("100/month")).unwrap();
+    let subscribers = || server.command::<String>(&["CLIENT", "LIST"]).matches(" sub=1 ").count();
+    eventually("all listen", async || subscribers() == 3).await;
+    // No instance can read the list, however soon it asks.
+    server.run("ACL SETUSER default -zrangebyscore (+zrangebyscore ~*:block-ends)");
+    first.block_for("key", HOUR).await.unwrap();
+    server.kill();
+    let is_blocked =
+        async |it: &RedisLimiter<str>| it.peek("key").await.outcome() == Outcome::Blocked;
+    eventually("the ban holds", async || is_blocked(&second).await).await;
+    assert!(!is_blocked(&other).await && !is_blocked(&elsewhere).await);
+}
+
+#[tokio::test]
 async fn a_ban_stops_another_instance_from_spending_its_lease() {
     let (_server, _, store) = start().await;
     let builder = RedisLimiter::<str>::builder(&store, "api", policy("1M/month"));

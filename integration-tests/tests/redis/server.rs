@@ -172,7 +172,7 @@ impl Server {
             .map(Result::<Vec<Vec<u8>>, _>::unwrap)
             .filter(|words| {
                 words[0] == b"EVALSHA"
-                    && !words[3..words.len() - 1].iter().all(|key| is_background(key))
+                    && !words[3..words.len() - 2].iter().all(|key| is_background(key))
             })
             .count()
     }

@@ -224,6 +224,8 @@ impl RedisStoreBuilder {
             clock: clock.map(Clock::from).unwrap_or_default(),
             runtime,
             owners_changed: Notify::new(),
+            // A limiter that falls further behind gets the rest from the list.
+            block_changes: tokio::sync::broadcast::Sender::new(1_024),
             last_error: Mutex::new(None),
             unawaited: Unawaited::default(),
         };

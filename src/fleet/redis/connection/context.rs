@@ -1,12 +1,12 @@
 //! What every part of one store shares.
 
 use std::fmt::Display;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use redis::ConnectionAddr;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, broadcast};
 
 use super::flush::Unawaited;
 use crate::clock::Clock;
@@ -40,6 +40,8 @@ pub(crate) struct StoreContext {
     pub runtime: Handle,
     /// Has the Cluster or the Sentinels asked again where the primaries are.
     pub(super) owners_changed: Notify,
+    /// Each change to a block that a server announces, followed by the name of its limiter's list.
+    pub block_changes: broadcast::Sender<Arc<[u8]>>,
     pub(super) last_error: Mutex<Option<Error>>,
     pub(super) unawaited: Unawaited,
 }

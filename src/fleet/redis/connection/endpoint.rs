@@ -2,14 +2,25 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
-use redis::aio::{MultiplexedConnection, PubSub};
+use redis::aio::MultiplexedConnection;
 use redis::io::AsyncDNSResolver;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, ErrorKind, RedisError,
     RedisFuture, RedisResult,
 };
+use tokio::time::{sleep, timeout};
+
+use super::silence::within;
+use crate::fleet::redis::wire::names::blocks_channel;
+
+/// How often a quiet subscription is tested, and a failed one tried again.
+const SUBSCRIPTION_CHECK: Duration = Duration::from_secs(2);
+/// A subscription that the server's ACL refuses is tried again only this often.
+const REFUSED_PAUSE: Duration = Duration::from_secs(60);
 
 /// Gives the user name and password for a new connection, or the reason that it cannot.
 pub(super) type Credentials =
@@ -80,9 +91,36 @@ impl Endpoint {
         }
     }
 
-    /// A connection for subscriptions. Callers put their own time limit around this too.
-    pub(super) async fn subscriber(&self) -> RedisResult<PubSub> {
-        self.client().await?.get_async_pubsub().await.map_err(without_arguments)
+    pub(super) fn blocks_channel(&self, prefix: &str) -> String {
+        blocks_channel(prefix, self.info.redis_settings().db())
+    }
+
+    /// Passes on each message of the `channels`, over a connection of its own, and never returns.
+    /// Its errors are no failure, since all that is announced is also asked for each second.
+    pub(super) async fn listen(&self, channels: &[&str], patience: Duration, hear: impl Fn(&[u8])) {
+        loop {
+            let ended = self.subscribe(channels, patience, &hear).await;
+            let is_refused = ended.is_err_and(|error| error.code() == Some("NOPERM"));
+            sleep(if is_refused { REFUSED_PAUSE } else { SUBSCRIPTION_CHECK }).await;
+        }
+    }
+
+    async fn subscribe(
+        &self,
+        channels: &[&str],
+        patience: Duration,
+        hear: &impl Fn(&[u8]),
+    ) -> RedisResult<()> {
+        let connect = async { self.client().await?.get_async_pubsub().await };
+        let (mut requests, mut messages) = within(patience, connect).await?.split();
+        loop {
+            // Subscribing again changes nothing, and shows that the connection is alive.
+            within(patience, requests.subscribe(channels)).await?;
+            while let Ok(message) = timeout(SUBSCRIPTION_CHECK, messages.next()).await {
+                let Some(message) = message else { return Ok(()) };
+                hear(message.get_payload_bytes());
+            }
+        }
     }
 
     async fn open(&self, config: &AsyncConnectionConfig) -> RedisResult<MultiplexedConnection> {

@@ -164,6 +164,14 @@ impl Link {
         Ok(())
     }
 
+    /// Hands the limiters each change to a block that the server announces. It never returns.
+    pub(super) async fn relay_block_changes(self: Arc<Self>) {
+        let (context, channel) =
+            (&self.context, self.endpoint.blocks_channel(&self.context.prefix));
+        let relay = |message: &[u8]| _ = context.block_changes.send(message.into());
+        self.endpoint.listen(&[&channel], context.patience(), relay).await;
+    }
+
     /// Brings the session back whenever it is down. It runs until it is aborted.
     pub(super) async fn watch(self: Arc<Self>) {
         let mut pause = Duration::ZERO;

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
@@ -83,7 +83,8 @@ impl Node {
         // Its length is bounded by time: a backlog that keeps growing is shed.
         let (jobs, queue) = mpsc::unbounded_channel();
         context.runtime.spawn(drive(link.clone(), queue, router));
-        let watcher = context.runtime.spawn(link.clone().watch()).abort_handle();
+        let watch = join(link.clone().watch(), link.clone().relay_block_changes());
+        let watcher = context.runtime.spawn(watch).abort_handle();
         Self { link, jobs, watcher }
     }
 

@@ -8,11 +8,9 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::join_all;
 use redis::aio::MultiplexedConnection;
 use redis::{ConnectionInfo, RedisResult, Value, from_redis_value};
-use tokio::time::{sleep, timeout};
 
 use super::context::StoreContext;
 use super::endpoint::Endpoint;
@@ -23,8 +21,6 @@ use crate::sync::unpoisoned;
 /// The Sentinel that leads a failover names the new primary with the first event. The others, and
 /// it too a moment later, do so with the second.
 const EVENTS: [&str; 2] = ["+promoted-slave", "+switch-master"];
-/// How often a quiet subscription is tested, and a failed one tried again.
-const SUBSCRIPTION_CHECK: Duration = Duration::from_secs(2);
 
 /// A Sentinel's announcement that the primary has changed.
 pub(super) struct Failover {
@@ -86,14 +82,18 @@ impl Sentinels {
         Err(context.report(primary.address(), &cause))
     }
 
-    /// Passes on each failover as it is announced, and never returns. A Sentinel that refuses the
-    /// subscription is no failure, since they are all asked each second too.
+    /// Passes on each failover as it is announced, and never returns.
     pub(super) async fn listen(&self, patience: Duration, announce: impl Fn(Failover)) {
-        let listen = async |sentinel: &Sentinel| loop {
-            let _ = sentinel.listen(&self.service, patience, &announce).await;
-            sleep(SUBSCRIPTION_CHECK).await;
-        };
-        join_all(self.sentinels.iter().map(listen)).await;
+        let announce = &announce;
+        let listening = self.sentinels.iter().map(|sentinel| {
+            sentinel.endpoint.listen(&EVENTS, patience, move |event| {
+                let event = String::from_utf8_lossy(event);
+                if let Some(failover) = sentinel.failover(&self.service, &event) {
+                    announce(failover);
+                }
+            })
+        });
+        join_all(listening).await;
     }
 
     /// Each Sentinel's cause, since one may be down and another refuse the password.
@@ -107,26 +107,6 @@ impl Sentinels {
 }
 
 impl Sentinel {
-    async fn listen(
-        &self,
-        service: &str,
-        patience: Duration,
-        announce: &impl Fn(Failover),
-    ) -> RedisResult<()> {
-        let (mut requests, mut events) =
-            within(patience, self.endpoint.subscriber()).await?.split();
-        loop {
-            // Subscribing again changes nothing, and shows that the connection is alive.
-            within(patience, requests.subscribe(&EVENTS)).await?;
-            while let Ok(event) = timeout(SUBSCRIPTION_CHECK, events.next()).await {
-                let Some(event) = event else { return Ok(()) };
-                if let Some(failover) = self.failover(service, &event.get_payload::<String>()?) {
-                    announce(failover);
-                }
-            }
-        }
-    }
-
     /// Reads either of the `EVENTS`, if it is about `service`.
     fn failover(&self, service: &str, event: &str) -> Option<Failover> {
         let (["slave", _, host, port, "@", name, old_host, old_port]

@@ -25,6 +25,7 @@ const MOST_LATE_ARRIVALS: u32 = 16;
 pub(super) struct Session {
     endpoint: Endpoint,
     context: Arc<StoreContext>,
+    blocks_channel: String,
     /// Made on first use.
     connection: OnceCell<MultiplexedConnection>,
     /// Whether the server refused a new connection once this one had broken.
@@ -71,6 +72,7 @@ impl Session {
         Arc::new(Self {
             endpoint: endpoint.clone(),
             context: context.clone(),
+            blocks_channel: endpoint.blocks_channel(&context.prefix),
             connection: OnceCell::new(),
             is_gone: OnceCell::new(),
             has_failed: false.into(),
@@ -188,12 +190,12 @@ impl Session {
         let random = ahash::RandomState::new().hash_one(0);
         let mut records = wire::header(own_time, clock.is_manual(), deadline, random);
         let keys = batch::encode(calls, &mut records);
-        let mut command = Cmd::with_capacity(keys.len() + 4, 96 * (keys.len() + 1) + records.len());
+        let mut command = Cmd::with_capacity(keys.len() + 5, 96 * (keys.len() + 1) + records.len());
         match sends_source {
             true => command.arg("EVAL").arg(&*wire::SOURCE),
             false => command.arg("EVALSHA").arg(&*wire::DIGEST),
         };
-        command.arg(keys.len()).arg(keys).arg(records);
+        command.arg(keys.len()).arg(keys).arg(records).arg(&self.blocks_channel);
         command
     }
 

@@ -33,8 +33,9 @@ use crate::sync::unpoisoned;
 /// # }
 /// ```
 ///
-/// It keeps one connection to each server, and reconnects by itself. Its tasks run on the tokio
-/// runtime that made it, until the last clone and limiter are dropped.
+/// It keeps two connections to each server, for calls and for news of blocks, and reconnects by
+/// itself. Its tasks run on the tokio runtime
+/// that made it, until the last clone and limiter are dropped.
 #[derive(Clone)]
 pub struct RedisStore(pub(super) Arc<Topology>);
 

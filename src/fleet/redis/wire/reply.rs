@@ -66,10 +66,7 @@ impl Reply {
     /// The answer to `ReadBlocks`.
     pub(crate) fn block_changes(&self) -> impl Iterator<Item = BlockChange> {
         let mut data = Replies(&self.data);
-        std::iter::from_fn(move || {
-            let (tag, position, left) = (Tag(data.bytes()?), data.number()?, data.span()?);
-            Some(BlockChange { tag, position, left: (data.bytes()? == [0]).then_some(left) })
-        })
+        std::iter::from_fn(move || data.block_change())
     }
 }
 
@@ -89,6 +86,11 @@ impl Replies<'_> {
 
     fn span(&mut self) -> Option<u64> {
         self.number().map(|micros| micros.saturating_mul(MICROSECOND))
+    }
+
+    pub(crate) fn block_change(&mut self) -> Option<BlockChange> {
+        let (tag, position, left) = (Tag(self.bytes()?), self.number()?, self.span()?);
+        Some(BlockChange { tag, position, left: (self.bytes()? == [0]).then_some(left) })
     }
 
     fn notice(&mut self) -> Option<BlockNotice> {

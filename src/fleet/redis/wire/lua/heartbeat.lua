@@ -23,6 +23,10 @@ local make_heartbeat = has_heartbeats == 1 and function()
     return data(pack('<dd', round, max(previous, current)))
   end
 
+  local function entry(tag, position, its_end)
+    return tag .. pack('<ddB', position, max(its_end - now, 0), its_end < 0 and 1 or 0)
+  end
+
   -- The list of blocks is two sorted sets of tags. `changes` has them in the order of their latest
   -- change. `ends` has each block's end, negated once the block is lifted. An ACL that was written
   -- for release 0.2 refuses sorted sets, and the block itself must still hold.
@@ -35,8 +39,11 @@ local make_heartbeat = has_heartbeats == 1 and function()
     local its_end = block_span > 0 and max(known, now + block_span) or -math.abs(known)
     call('ZADD', ends, format('%d', its_end), tag)
     call('PEXPIRE', ends, millis_to_keep(flag_lasts))
-    call('ZADD', changes, format('%d', max(newest + 1, server_time)), tag)
+    local position = max(newest + 1, server_time)
+    call('ZADD', changes, format('%d', position), tag)
     call('PEXPIRE', changes, millis_to_keep(flag_lasts))
+    -- The server may be gone before the others next read the list.
+    redis.pcall('PUBLISH', ARGV[2], entry(tag, position, its_end) .. changes)
     local over =
       call('ZRANGEBYSCORE', ends, format('%d', -now), format('%d', now), 'LIMIT', '0', MOST_PRUNED)
     if #over > 0 then
@@ -52,8 +59,7 @@ local make_heartbeat = has_heartbeats == 1 and function()
       'LIMIT', '0', PAGE)
     for index = 1, #page, 2 do
       local its_end = tonumber(call('ZSCORE', ends, page[index])) or 0
-      entries[#entries + 1] = page[index] ..
-        pack('<ddB', tonumber(page[index + 1]), max(its_end - now, 0), its_end < 0 and 1 or 0)
+      entries[#entries + 1] = entry(page[index], tonumber(page[index + 1]), its_end)
     end
     return data(table.concat(entries))
   end
