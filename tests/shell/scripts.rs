@@ -97,19 +97,31 @@ fn a_wait_that_would_take_too_long_charges_nothing() {
 }
 
 #[test]
-fn an_interrupted_wait_dies_of_its_signal_and_leaves_one_turn() {
+fn an_interrupted_wait_gives_its_turn_back_and_dies_of_its_signal() {
     let shell = Shell::new();
     let server = shell.server("1/30d");
-    for (name, number) in [("TERM", 15), ("KILL", 9), ("INT", 2)] {
+    for (name, number, used) in [("TERM", 15, 1), ("INT", 2, 1), ("HUP", 1, 1), ("KILL", 9, 2)] {
         assert!(server.check(name).is_allowed());
-        // Tests that run in the background inherit a SIGINT that is ignored.
-        let script = format!("exec env --default-signal=INT dripgate wait f {name}");
+        // Tests that run in the background inherit signals that are ignored.
+        let script = format!("exec env --default-signal=INT,HUP dripgate wait f {name}");
         let mut waiter = shell.command(&script).spawn().unwrap();
         until(|| server.peek(name).used() > 1);
         shell.run(0, &format!("kill -{name} {}", waiter.id()));
         assert_eq!(waiter.wait().unwrap().signal(), Some(number));
-        assert_eq!(server.peek(name).used(), 2);
+        assert_eq!(server.peek(name).used(), used, "{name}");
     }
+}
+
+#[test]
+fn a_wait_outlasts_a_signal_that_it_was_told_to_ignore() {
+    let shell = Shell::new();
+    let server = shell.server("1/30d");
+    assert!(server.check("k").is_allowed());
+    let mut waiter = shell.command("trap '' HUP; exec dripgate wait f k").spawn().unwrap();
+    until(|| server.peek("k").used() > 1);
+    shell.run(0, &format!("kill -HUP {} && dripgate reset f k", waiter.id()));
+    assert!(waiter.wait().unwrap().success());
+    assert_eq!(server.peek("k").used(), 1);
 }
 
 #[test]

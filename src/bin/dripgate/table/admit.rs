@@ -1,10 +1,11 @@
 //! `check` and `wait`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dripgate::{Decision, Policy};
 
 use super::args::Call;
+use super::signals::Interruptible;
 use super::verdict::{Source, Verdict};
 use super::{Answer, Table, recorded_policy};
 use crate::{Failure, escape};
@@ -18,17 +19,20 @@ pub fn check(call: &Call) -> Result<Answer, Failure> {
     Ok(answer(call, policy, source, decision))
 }
 
-/// Signals keep their usual effect, so that Ctrl-C also stops the script. The turn stays charged.
 pub fn wait(call: &Call, within: Option<Duration>) -> Result<Answer, Failure> {
-    let (table, policy, source) = open(call)?;
-    let mut wait = match source {
-        Source::File => table.wait(call.target.key(), call.cost),
-        Source::Argument => table.under(policy).wait(call.target.key(), call.cost),
-    };
-    if let Some(patience) = within {
-        wait = wait.within(patience);
-    }
-    let decision = wait.blocking().map_or_else(|refusal| refusal, |receipt| receipt.decision());
+    let interruptible = Interruptible::new();
+    let ((table, policy, source), started) = (open(call)?, Instant::now());
+    let ended = interruptible.wait(|| {
+        let wait = match source {
+            Source::File => table.wait(call.target.key(), call.cost),
+            Source::Argument => table.under(policy).wait(call.target.key(), call.cost),
+        };
+        match within {
+            Some(patience) => wait.within(patience.saturating_sub(started.elapsed())),
+            None => wait,
+        }
+    });
+    let decision = ended.map_or_else(|refusal| refusal, |receipt| receipt.decision());
     Ok(answer(call, policy, source, decision))
 }
 

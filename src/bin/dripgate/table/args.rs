@@ -29,7 +29,7 @@ Examples:
 const WAIT: &str = "\
 The exit status is 0 when the call may go, 1 if it is refused, and 2 after an error.
 With --policy, a missing file is created. The policy that a file already records stays as it is.
-A wait that is interrupted leaves its one turn charged, so prefer --within to `timeout`.
+A wait that is stopped, as by Ctrl-C or `timeout`, charges nothing.
 
 Examples:
   dripgate wait limits.table github --policy 5000/h && curl https://api.github.com/zen

@@ -4,6 +4,7 @@ mod admin;
 mod admit;
 mod args;
 mod peek;
+mod signals;
 mod standing;
 mod verdict;
 
