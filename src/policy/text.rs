@@ -95,7 +95,8 @@ fn parse(text: &str) -> Result<Policy, String> {
         let end = word_count.min(position + 2);
         all.drain(position..end).nth(1).unwrap_or_default()
     });
-    let all: Vec<_> = all.into_iter().map(spelled_out).collect();
+    let spell = |word: &str| Vec::from_iter(word.split(',').map(spelled_out)).join(",");
+    let all = Vec::from_iter(all.into_iter().map(spell));
     let spaced = all.join(" ").replace('/', " / ").replace('=', " ");
     let is_per = |word: &&str| *word == "/" || is_word(word, "per");
     let has_second_number =
