@@ -192,7 +192,9 @@ impl Decision {
         }
     }
 
-    /// The cost that still fits: `u64::MAX` when unlimited.
+    /// What is left of the [limit](Self::limit): `u64::MAX` when unlimited. A check of that cost
+    /// fits now, except under a leaky bucket. There it is the room in the queue, which a reservation
+    /// can take, while a check passes only if the queue is empty.
     #[inline]
     pub fn remaining(&self) -> u64 {
         match &self.detail() {
@@ -313,6 +315,9 @@ impl fmt::Display for Decision {
             Outcome::Blocked => "blocked",
             Outcome::TableFull => "the rate limiter is full",
             Outcome::Unavailable => "the rate limiter's server is unavailable",
+            Outcome::Unsupported => {
+                "a shared file cannot keep a sliding log; use `sliding-counter`"
+            }
         })?;
         self.retry_after().map_or(Ok(()), |wait| write!(f, "; retry after {wait:?}"))
     }

@@ -44,7 +44,7 @@ macro_rules! operations {
         }
 
         /// Whether a call of `cost` would be admitted. Nothing is charged or stored, so
-        /// `remaining` is what fits now.
+        /// `remaining` does not count this call.
         pub fn peek_n(&self, $($key: $key_type,)? cost: u64) -> $crate::Decision {
             let (engine, key) = self.locate($($key,)? $crate::limiter::hasher::Purpose::Read);
             engine.peek_n(key, cost)
@@ -119,11 +119,6 @@ macro_rules! operations {
             $crate::Wait::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)), cost)
         }
 
-        /// This limit, to [pace](crate::pace) a stream, a sink, a reader or a writer by.
-        pub fn pacer(&self $(, $key: $key_type)?) -> $crate::pace::Pacer {
-            $crate::pace::Pacer::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)))
-        }
-
         /// A [`Lease`](crate::Lease) that takes `block` tokens at a time, for one thread to spend.
         pub fn lease(&self, $($key: $key_type,)? block: u64) -> $crate::Lease {
             $crate::Lease::new($crate::limiter::Route::new(self.locate($($key,)? $crate::limiter::hasher::Purpose::Store)), block)
@@ -177,6 +172,7 @@ macro_rules! management {
         ///
         /// A bucket's count, period and burst can all change by any amount, and a window's count.
         /// A debt above the new burst goes on refilling at the old rate if that was faster.
+        /// Any policy can change to or from `unlimited` or `blocked`, which leave the counts alone.
         /// Anything else fails with [`CannotCarryOver`](crate::ErrorKind::CannotCarryOver). Checks
         /// go on without waiting while this thread makes one pass over the table.
         pub fn set_policy(&self, policy: $crate::Policy) -> Result<(), $crate::Error> {

@@ -119,7 +119,7 @@ impl Algorithm {
 /// | part | examples | rules |
 /// |---|---|---|
 /// | `N` | `10`, `1_000`, `10k`, `0.5`, `10r`, `10 req`, `10MB`, `1MiB` | `k`, `M`, `G` and `T` are powers of 1000, and `Ki`, `Mi`, `Gi` and `Ti` of 1024. A fraction stays exact: `0.5/s` is `1/2s`. |
-/// | `/W` | `/s`, `/10s`, `/1.5s`, `/1m30s`, `per hour` | The units are `ns`, `us`, `ms`, `s`, `min`, `h`, `d`, `w` and `y`, or their full names. |
+/// | `/W` | `/s`, `/10s`, `/1.5s`, `/1m30s`, `per hour`, `rps`, `rpm` | The units are `ns`, `us`, `ms`, `s`, `min`, `h`, `d`, `w` and `y`, or their full names. |
 /// | `B` | `burst 50`, `burst=50`, `burst 1MiB` | It defaults to `N`, rounded down and at least 1. |
 ///
 /// Letter case is ignored. Text that could mean two things is an error that offers both: `1B`
@@ -298,16 +298,18 @@ impl Policy {
         self.algorithm.is_bucket() && next.algorithm.is_bucket() || shape(self) == shape(next)
     }
 
-    /// [`carries_over_to`](Self::carries_over_to), with the error for a user if it does not.
-    pub(crate) fn must_carry_over_to(&self, next: &Self) -> Result<(), Error> {
-        self.carries_over_to(next).then_some(()).ok_or_else(|| {
-            let message = format!(
-                "what keys have used under `{self}` cannot carry over to `{next}`: the algorithm \
-                 and a window's length, billing day and zone must stay the same; `replace_policy` \
-                 changes them and resets every key"
-            );
-            Error::new(ErrorKind::CannotCarryOver, message)
-        })
+    /// Whether a change to `next` would start keys afresh by surprise. To or from `unlimited` or
+    /// `blocked` it is none, and the counts stay for when their shape returns.
+    pub(crate) fn loses_usage_to(&self, next: &Self) -> bool {
+        !self.carries_over_to(next) && ![self, next].iter().any(|it| it.algorithm.stores_nothing())
+    }
+
+    /// Whether a bucket's `debt` goes on refilling at this rate after a change to `next`. One that
+    /// is above the new burst does, so that a downgrade does not stretch it over years.
+    pub(crate) fn keeps_rate_for(&self, debt: u64, next: &Self) -> bool {
+        [self, next].iter().all(|it| it.algorithm.is_bucket())
+            && self.is_faster_than(next)
+            && debt > next.burst
     }
 
     pub(crate) fn to_words(self) -> [u64; 4] {

@@ -29,7 +29,7 @@ Examples:
 const WAIT: &str = "\
 The exit status is 0 when the call may go, 1 if it is refused, and 2 after an error.
 With --policy, a missing file is created. The policy that a file already records stays as it is.
-A wait that is interrupted leaves its one turn charged, so prefer --within to `timeout`.
+A wait that is stopped, as by Ctrl-C or `timeout`, charges nothing.
 
 Examples:
   dripgate wait limits.table github --policy 5000/h && curl https://api.github.com/zen
@@ -116,7 +116,7 @@ impl Target {
     }
 }
 
-/// Under a log, `under` would only answer that every cost is impossible.
+/// A log is a mistake in the arguments, and no refusal.
 fn shareable_policy(text: &str) -> Result<Policy, String> {
     match text.parse::<Policy>().map_err(|error| error.to_string())? {
         policy if policy.algorithm() == Algorithm::SlidingLog => {
