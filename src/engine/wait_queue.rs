@@ -29,8 +29,11 @@ impl Wakeups {
 }
 
 impl Drop for Wakeups {
+    #[inline]
     fn drop(&mut self) {
-        self.to_wake.drain(..).for_each(Waker::wake);
+        if !self.to_wake.is_empty() {
+            self.to_wake.drain(..).for_each(Waker::wake);
+        }
     }
 }
 

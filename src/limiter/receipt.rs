@@ -82,7 +82,8 @@ impl Receipt {
     }
 
     pub(crate) fn single(engine: Arc<Engine>, Admitted { decision, record }: Admitted) -> Self {
-        Self::new(decision, record.cost, [Charge { engine, record, weight: 1 }])
+        let first = Some(Charge { engine, record, weight: 1 });
+        Self { decision, cost: record.cost, first, rest: Vec::new() }
     }
 
     pub(crate) fn new(

@@ -27,6 +27,11 @@ impl Layers {
         self.total
     }
 
+    /// The most that the last open receipt can get back.
+    pub(crate) fn refundable(&self) -> i128 {
+        self.total - self.loose
+    }
+
     pub(crate) fn open_receipts(&self) -> usize {
         self.open.len()
     }

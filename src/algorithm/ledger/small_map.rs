@@ -23,7 +23,9 @@ impl<V> SmallMap<V> {
     pub(super) fn insert(&mut self, key: u64, value: V) {
         let is_last = self.last.as_ref().is_none_or(|(last, _)| *last < key);
         let lesser = if is_last { self.last.replace((key, value)) } else { Some((key, value)) };
-        self.rest.extend(lesser);
+        if let Some((key, value)) = lesser {
+            self.rest.insert(key, value);
+        }
     }
 
     pub(super) fn remove(&mut self, key: u64) -> Option<V> {

@@ -111,7 +111,7 @@ impl Engine {
         if let Some(refusal) = refusal {
             return Ok(Admitted::uncharged(key, plan, refusal));
         }
-        let decided @ Decided { mut decision, cost, time, before, after, .. } =
+        let Decided { mut decision, cost, time, before, after, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
         let mut location = ChargeLocation::Nowhere;
         if call.charges() && cost > 0 && after.is_some() {
@@ -149,7 +149,7 @@ impl Engine {
             } else {
                 None
             };
-            account.note_charge(receipt, &decided);
+            account.note_charge(receipt, time, &before);
         }
         let is_plain_charge = matches!(call.request, Request::Charge(_));
         if after.is_some() && account.has_waiters() && (is_plain_charge || plan.is_bucket()) {
@@ -163,6 +163,7 @@ impl Engine {
     pub(in crate::engine) fn close_receipt(&self, record: &ChargeRecord, tokens: u64) {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
             match record.location {
+                _ if self.close_only_receipt(account, record, tokens) => {}
                 ChargeLocation::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
                     account.layers().close(serial);
                     account.opener.kept(serial);

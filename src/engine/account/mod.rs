@@ -3,6 +3,7 @@
 
 mod bucket;
 mod calls;
+mod only_receipt;
 mod opener;
 mod queue;
 mod shards;
@@ -12,7 +13,6 @@ mod waiter;
 mod window;
 
 use super::change::Usage;
-use super::decide::Decided;
 use super::plan::NO_ID;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Reading, Stop};
@@ -35,6 +35,8 @@ pub(super) struct Account {
     /// The plan that the count is in, under the limit of the last call or of the first waiter.
     plan: Plan,
     is_flagged: bool,
+    /// Whether its last receipt has cleared the flag, so that it has only to be removed.
+    is_closed: bool,
     /// The time to which the ledger has been played.
     time: u64,
     /// When the key's block ends, as the ledger last saw it. Zero if it had none.
@@ -58,6 +60,7 @@ impl Account {
             hash,
             plan,
             is_flagged,
+            is_closed: false,
             time,
             blocked_until,
             ledger: None,
@@ -87,9 +90,9 @@ impl Account {
     }
 
     /// Notes a charge that has gone into the layers.
-    fn note_charge(&mut self, receipt: Option<Serial>, decided: &Decided) {
+    fn note_charge(&mut self, receipt: Option<Serial>, time: u64, before: &Reading) {
         if self.plan.params.algorithm == Algorithm::FixedWindowFromFirst {
-            self.opener.charged(receipt, decided.time, decided.before.has_recovered());
+            self.opener.charged(receipt, time, before.has_recovered());
         }
     }
 
@@ -149,7 +152,9 @@ impl Engine {
 
     /// Brings the flag and the head's alarm up to date. False if the account is to be closed.
     fn sync_account(&self, account: &mut Account, wakeups: &mut Wakeups) -> bool {
-        if let Some(queue) = &mut account.queue {
+        if account.is_closed {
+            return false;
+        } else if let Some(queue) = &mut account.queue {
             // Whatever let the last head go, the next must know its turn.
             queue.alert_head(wakeups);
         }

@@ -44,12 +44,12 @@ impl Engine {
             let peeked = self.peek_with_block(account, key, cost);
             return (!peeked.is_allowed()).then_some(Err(peeked)).ok_or(Stop::Outdated);
         }
-        let decided @ Decided { decision, time, after, .. } =
+        let Decided { decision, time, before, after, .. } =
             self.decide_locked(account, plan, Call::new(Request::check(cost)), wakeups)?;
         let location = match after.filter(|_| decision.is_allowed()) {
             Some(_) => {
                 let serial = account.layers().push(cost.into());
-                account.note_charge(Some(serial), &decided);
+                account.note_charge(Some(serial), time, &before);
                 ChargeLocation::Layer { serial, time }
             }
             None => ChargeLocation::Nowhere,
