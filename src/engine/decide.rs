@@ -68,7 +68,8 @@ impl Engine {
     /// Decides `call`. Its record allows only a prompt refund.
     pub(crate) fn decide(&self, key: Key, call: Call) -> Admitted {
         self.help_close_accounts();
-        let decide = || self.decide_by_policy(key, call, || self.plan(key));
+        let generally = || self.decide_by_policy(key, call, || self.plan(key));
+        let decide = || self.open_only_receipt(key, call).unwrap_or_else(generally);
         if self.has_blocks() { self.unless_blocked(key, call, decide) } else { decide() }
     }
 

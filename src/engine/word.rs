@@ -191,7 +191,7 @@ impl Engine {
         self.update_with_flag(count, (cost, at), flag, decide)
     }
 
-    fn update_with_flag(
+    pub(super) fn update_with_flag(
         &self,
         count: Count<'_>,
         (cost, at): (u64, Option<u64>),
