@@ -11,7 +11,7 @@ use crate::store::table::Change;
 
 /// What to take off a count.
 #[derive(Clone, Copy)]
-pub(super) enum Lowering<'a> {
+pub(super) enum Decrement<'a> {
     /// This much of the latest cost.
     Credit(u64),
     /// This much of a charge, as far as its time shows that it still counts.
@@ -33,7 +33,7 @@ impl Engine {
                 self.lower(
                     record.key.hash,
                     || self.plan_of_charge(record),
-                    Lowering::Refund(record, tokens),
+                    Decrement::Refund(record, tokens),
                 );
             }
             (ChargeLocation::Layer { .. } | ChargeLocation::Reserved(_), tokens) => {
@@ -67,63 +67,63 @@ impl Engine {
             // The key may be blocked for now, or its callers may name its plan.
             return self.plans_of_counts(key.hash).iter().for_each(|plan| {
                 let plan = || Plan { version: self.version(), ..*plan };
-                self.lower(key.hash, plan, Lowering::Credit(cost));
+                self.lower(key.hash, plan, Decrement::Credit(cost));
             });
         }
-        self.lower(key.hash, || self.plan(key), Lowering::Credit(cost));
+        self.lower(key.hash, || self.plan(key), Decrement::Credit(cost));
     }
 
-    fn lower(&self, hash: u64, plan: impl Fn() -> Plan, lowering: Lowering<'_>) {
+    fn lower(&self, hash: u64, plan: impl Fn() -> Plan, decrement: Decrement<'_>) {
         let locked = |_: &Plan, account: &mut Account, wakeups: &mut Wakeups| {
-            self.lower_in_account(account, lowering, wakeups);
+            self.lower_in_account(account, decrement, wakeups);
             Ok(())
         };
-        _ = self.on_count((hash, plan), |count| self.lower_stored(count, lowering), locked);
+        _ = self.on_count((hash, plan), |count| self.lower_stored(count, decrement), locked);
     }
 
     /// Lowers the count alone.
     pub(super) fn lower_stored(
         &self,
         count: Count<'_>,
-        lowering: Lowering<'_>,
+        decrement: Decrement<'_>,
     ) -> Result<(), Stop> {
         let time = |record: &ChargeRecord| match record.location {
             ChargeLocation::Count { time } | ChargeLocation::Layer { time, .. } => time,
             _ => 0,
         };
         if count.plan.is_log() {
-            return self.with_log(count, |log, now| match lowering {
-                Lowering::Credit(cost) => log.refund(u64::MAX, cost),
+            return self.with_log(count, |log, now| match decrement {
+                Decrement::Credit(cost) => log.refund(u64::MAX, cost),
                 // Without an account, only the time says that the call has not expired.
-                Lowering::Refund(
+                Decrement::Refund(
                     ChargeRecord { location: ChargeLocation::Count { time }, .. },
                     _,
                 ) if time.saturating_add(count.plan.params.scale) <= now => {}
-                Lowering::Refund(record, cost) => log.refund(time(record), cost),
+                Decrement::Refund(record, cost) => log.refund(time(record), cost),
             });
         } else if !count.plan.params.algorithm.fits_a_word() {
             return Ok(());
         }
         #[cfg(feature = "shared")]
-        let _lowering = self.shared.as_ref().map(|shared| {
-            use super::shared::Lowered;
-            let is_credit = matches!(lowering, Lowering::Credit(_));
-            let kind = if is_credit { Lowered::CREDIT } else { Lowered::REFUND };
-            shared.lowerings.begin(count.plan.slot_key(count.hash), kind)
+        let _decrement = self.shared.as_ref().map(|shared| {
+            use super::shared::DecrementCount;
+            let is_credit = matches!(decrement, Decrement::Credit(_));
+            let kind = if is_credit { DecrementCount::CREDIT } else { DecrementCount::REFUND };
+            shared.decrements.begin(count.plan.slot_key(count.hash), kind)
         });
         self.update_word(count, (0, None), &mut |found| {
             let (params, state, now) = (&found.plan.params, found.state, found.now);
-            let lowered = match lowering {
+            let lowered = match decrement {
                 _ if !found.is_stored => return Change::None,
-                Lowering::Credit(cost) => {
+                Decrement::Credit(cost) => {
                     with_gauge!(params, state, now, |gauge| gauge.credited(cost))
                 }
-                Lowering::Refund(record, tokens) if found.plan.is_bucket() => {
+                Decrement::Refund(record, tokens) if found.plan.is_bucket() => {
                     let bucket = found.bucket();
                     bucket.full_at
                         - bucket.surely_owed((record.cost, time(record)), &record.policy, tokens)
                 }
-                Lowering::Refund(record, cost) => {
+                Decrement::Refund(record, cost) => {
                     params.refund_window(state, now, time(record), cost)
                 }
             };

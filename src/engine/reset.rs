@@ -27,7 +27,7 @@ impl Engine {
         while !self.remove_unless_flagged(key, is_log) && !self.clear_account(hash, salt) {}
     }
 
-    fn remove_unless_flagged(&self, key: u64, is_log: bool) -> bool {
+    pub(super) fn remove_unless_flagged(&self, key: u64, is_log: bool) -> bool {
         if is_log {
             let (Some(logs), mut is_removed) = (self.store.logs_in_use(), true) else {
                 return true;
@@ -40,7 +40,10 @@ impl Engine {
         }
         self.store.tables().all(|table| {
             let removed = table.update(key, &Reusable(|_| false), |entry| match entry {
-                Some(entry) if entry.word >= HAS_ACCOUNT => (Change::None, false),
+                // In a shared file, only damage sets that bit.
+                Some(entry) if entry.word >= HAS_ACCOUNT && !self.is_shared() => {
+                    (Change::None, false)
+                }
                 _ => (Change::Remove, true),
             });
             removed.unwrap_or(true)

@@ -7,7 +7,7 @@ use crate::algorithm::{Figures, MaxDelay, Outcome, Request};
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
 use crate::engine::record::ChargeLocation;
-use crate::engine::refund::Lowering;
+use crate::engine::refund::Decrement;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
@@ -168,7 +168,7 @@ impl Engine {
                     account.layers().close(serial);
                     account.opener.kept(serial);
                 }
-                _ => self.lower_in_account(account, Lowering::Refund(record, tokens), wakeups),
+                _ => self.lower_in_account(account, Decrement::Refund(record, tokens), wakeups),
             }
         });
     }
@@ -177,23 +177,23 @@ impl Engine {
     pub(in crate::engine) fn lower_in_account(
         &self,
         account: &mut Account,
-        lowering: Lowering<'_>,
+        decrement: Decrement<'_>,
         wakeups: &mut Wakeups,
     ) {
         #[cfg(feature = "shared")]
         if self.is_shared() {
-            self.lower_shared(account, lowering);
+            self.lower_shared(account, decrement);
             return self.serve_anew(account, wakeups);
         }
         if !account.plan.is_bucket() {
-            self.lower_window(account, lowering);
+            self.lower_window(account, decrement);
             return self.serve_anew(account, wakeups);
         }
         self.serve_after(account, wakeups, |account, bucket, _| {
             let (Some(ledger), Some(bucket)) = (&mut account.ledger, bucket) else { return };
-            let (record, tokens) = match lowering {
-                Lowering::Credit(tokens) => return ledger.credit(tokens, bucket),
-                Lowering::Refund(record, tokens) => (record, tokens),
+            let (record, tokens) = match decrement {
+                Decrement::Credit(tokens) => return ledger.credit(tokens, bucket),
+                Decrement::Refund(record, tokens) => (record, tokens),
             };
             let withdrawn = match record.location {
                 ChargeLocation::Layer { serial, .. } => Withdrawn::Gone(serial),
@@ -213,7 +213,7 @@ impl Engine {
         });
     }
 
-    pub(super) fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
+    pub(super) fn lower_window(&self, account: &mut Account, mut decrement: Decrement<'_>) {
         let total = |account: &Account| {
             let peek = Call::with(Effect::Peek, Request::check(0));
             self.on_account_count(account, |count| self.decide_stored(count, peek))
@@ -222,7 +222,7 @@ impl Engine {
         let before = total(account);
         account.layers().follow(before);
         let mut reopens_at = None;
-        if let Lowering::Refund(record, tokens) = &mut lowering
+        if let Decrement::Refund(record, tokens) = &mut decrement
             && let ChargeLocation::Layer { serial, .. } = &record.location
         {
             match *tokens == record.cost {
@@ -231,7 +231,7 @@ impl Engine {
             }
             *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
         }
-        self.on_account_count(account, |count| self.lower_stored(count, lowering));
+        self.on_account_count(account, |count| self.lower_stored(count, decrement));
         if let Some(time) = reopens_at {
             self.on_account_count(account, |count| {
                 self.update_word(count, (0, None), &mut |found| match found.has_recovered() {
@@ -243,9 +243,9 @@ impl Engine {
             });
         }
         let after = total(account);
-        match lowering {
-            Lowering::Credit(_) => account.layers().refill((before - after).max(0)),
-            Lowering::Refund(..) => account.layers().follow(after),
+        match decrement {
+            Decrement::Credit(_) => account.layers().refill((before - after).max(0)),
+            Decrement::Refund(..) => account.layers().follow(after),
         }
     }
 }

@@ -16,8 +16,8 @@ use crate::clock::nanos;
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
 use crate::engine::record::ChargeLocation;
-use crate::engine::refund::Lowering;
-use crate::engine::shared::Lowered;
+use crate::engine::refund::Decrement;
+use crate::engine::shared::DecrementCount;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::{Reading, Stop};
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
@@ -45,8 +45,8 @@ struct HeldTurn {
 
 #[derive(Default)]
 pub(super) struct SharedAccount {
-    /// Other processes' lowerings when the word was last read, and the units minted by then.
-    seen: Option<(Lowered, u64)>,
+    /// Other processes' decrements when the word was last read, and the units minted by then.
+    seen: Option<(DecrementCount, u64)>,
     /// The layers know what is still owed for the receipts above this one.
     exact_above: Serial,
     /// For those above this one their age tells, since no credit or reset has come in between.
@@ -106,16 +106,16 @@ fn last_turn(bucket: &BucketGauge, cost: u64) -> Option<u64> {
 }
 
 impl Engine {
-    fn lowered_by_others(&self, account: &Account) -> Lowered {
+    fn decrements_by_others(&self, account: &Account) -> DecrementCount {
         let count = account.plan.slot_key(account.hash);
-        self.shared.as_ref().map_or(Lowered::default(), |it| it.lowerings.by_others(count))
+        self.shared.as_ref().map_or(DecrementCount::default(), |it| it.decrements.by_others(count))
     }
 
     /// Brings the layers to a reading of the word. If that is in another plan than the last, the
     /// conversion is this very call's only if `is_ours`.
     pub(super) fn follow_shared_word(&self, account: &mut Account, word: &Reading, is_ours: bool) {
         let (lowered, old) =
-            (self.lowered_by_others(account), std::mem::replace(&mut account.plan, word.plan));
+            (self.decrements_by_others(account), std::mem::replace(&mut account.plan, word.plan));
         let minted = if word.plan.is_bucket() { word.bucket().minted } else { 0 };
         let (before, minted_before) = account.shared().seen.unwrap_or((lowered, minted));
         let (last, is_converted) = (account.layers().last_serial(), !old.reads_as(&word.plan));
@@ -153,12 +153,13 @@ impl Engine {
     /// Takes `units` off a bucket, unless another process has lowered or converted it since `word`.
     fn lower_shared_bucket(&self, account: &mut Account, word: &Reading, units: i128) {
         let (Some(shared), Some((seen, _))) = (&self.shared, account.shared().seen) else { return };
-        let _lowering = shared.lowerings.begin(word.plan.slot_key(account.hash), Lowered::REFUND);
+        let _decrement =
+            shared.decrements.begin(word.plan.slot_key(account.hash), DecrementCount::REFUND);
         self.on_account_count(account, |count| {
             self.update_word(count, (0, None), &mut |found| {
                 let bucket = found.bucket();
                 let is_as_seen = found.plan.reads_as(&word.plan)
-                    && !self.lowered_by_others(account).has_credits_since(seen);
+                    && !self.decrements_by_others(account).has_credits_since(seen);
                 match units.clamp(0, bucket.weight().into()) as u64 {
                     units @ 1.. if is_as_seen => found.put(bucket.full_at - units),
                     _ => Change::None,
@@ -168,17 +169,17 @@ impl Engine {
     }
 
     /// A credit, or the end of a receipt.
-    pub(super) fn lower_shared(&self, account: &mut Account, lowering: Lowering<'_>) {
+    pub(super) fn lower_shared(&self, account: &mut Account, decrement: Decrement<'_>) {
         let Some(word) = self.read_shared_word(account) else { return };
-        let (record, tokens) = match lowering {
-            Lowering::Refund(record, tokens) => (record, tokens),
-            Lowering::Credit(tokens) => {
+        let (record, tokens) = match decrement {
+            Decrement::Refund(record, tokens) => (record, tokens),
+            Decrement::Credit(tokens) => {
                 account.shared().owed_above = account.layers().last_serial();
                 if !word.plan.is_bucket() {
-                    return self.lower_window(account, lowering);
+                    return self.lower_window(account, decrement);
                 }
                 account.layers().refill(word.bucket().units(tokens));
-                self.on_account_count(account, |count| self.lower_stored(count, lowering));
+                self.on_account_count(account, |count| self.lower_stored(count, decrement));
                 return;
             }
         };
@@ -187,7 +188,7 @@ impl Engine {
             ChargeLocation::Layer { serial, .. } => {
                 self.refund_layer(account, &word, (record, serial), tokens)
             }
-            _ => _ = self.on_account_count(account, |count| self.lower_stored(count, lowering)),
+            _ => _ = self.on_account_count(account, |count| self.lower_stored(count, decrement)),
         }
     }
 
@@ -203,7 +204,7 @@ impl Engine {
             let units = account.layers().refund(serial, word.bucket().units(tokens));
             return self.lower_shared_bucket(account, word, units);
         } else if serial > exact_above {
-            return self.lower_window(account, Lowering::Refund(record, tokens));
+            return self.lower_window(account, Decrement::Refund(record, tokens));
         }
         account.layers().close(serial);
         account.opener.kept(serial);
@@ -212,7 +213,7 @@ impl Engine {
         let cost = if is_paced { record.cost } else { record.cost.min(record.policy.burst()) };
         let record = ChargeRecord { cost, ..*record };
         if tokens > 0 && serial > owed_above {
-            let refund = Lowering::Refund(&record, tokens);
+            let refund = Decrement::Refund(&record, tokens);
             self.on_account_count(account, |count| self.lower_stored(count, refund));
         }
     }

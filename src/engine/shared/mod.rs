@@ -3,7 +3,7 @@
 //! Policy ids come from the file and last as long as it does, so no process has to convert words or
 //! wait for another's writes. Accounts stay in the process, and leave no flag in a slot.
 
-mod lowerings;
+mod decrements;
 mod plans;
 mod reboot;
 
@@ -21,9 +21,9 @@ use crate::error::{Error, ErrorKind};
 use crate::policy::Policy;
 use crate::store::Store;
 use crate::store::file::{IfMissing, SharedFile};
-use crate::store::table::{Change, Id, KEY_MASK, Reusable, Size, Table};
+use crate::store::table::{Id, KEY_MASK, Size, Table};
 use crate::sync::Ordering;
-pub(super) use lowerings::{Lowered, Lowerings};
+pub(super) use decrements::{DecrementCount, DecrementCounters};
 pub(super) use plans::SharedPlans;
 
 /// Where a builder was told to keep its counts.
@@ -41,7 +41,7 @@ impl Sharing {
 
 pub(super) struct Shared {
     pub file: Arc<SharedFile>,
-    pub lowerings: Lowerings,
+    pub decrements: DecrementCounters,
     /// How many accounts each key has in this process. It stands in for the flag of P4.
     accounts: Table,
 }
@@ -69,8 +69,9 @@ impl Shared {
         settings.clock.get_or_insert_with(|| Clock::in_step_with(|| file.now()));
         // All its tables take keys of the same width.
         settings.pool.size = Size::new(settings.pool.size.max_keys);
-        let (lowerings, accounts) = (Lowerings::new(file.clone()), Table::new(Size::new(None))?);
-        Ok(Some(Self { file, lowerings, accounts }))
+        let (decrements, accounts) =
+            (DecrementCounters::new(file.clone()), Table::new(Size::new(None))?);
+        Ok(Some(Self { file, decrements, accounts }))
     }
 
     pub(super) fn set_own_policy(&self, id: Id) {
@@ -167,10 +168,8 @@ impl Engine {
     pub(super) fn forget_shared_count(&self, shared: &Shared, hash: u64, salt: u64) {
         let key = (hash ^ salt) & KEY_MASK;
         let remove = || {
-            let _lowering = shared.lowerings.begin(key, Lowered::CREDIT);
-            for table in self.store.tables() {
-                _ = table.update(key, &Reusable(|_| false), |_| (Change::Remove, ()));
-            }
+            let _decrement = shared.decrements.begin(key, DecrementCount::CREDIT);
+            self.remove_unless_flagged(key, false);
         };
         let with_account = self.with_open_account(hash, salt, |account, _| {
             remove();

@@ -164,8 +164,8 @@ pub(super) struct Header {
     /// The record of each policy id.
     pub policies: [Checked; POLICIES],
     pub records: [Summed<RECORD_WORDS>; RECORDS],
-    /// See `Lowerings`.
-    pub lowerings: [AtomicU64; STRIPES],
+    /// See `DecrementCounters`.
+    pub decrements: [AtomicU64; STRIPES],
 }
 
 #[allow(unsafe_code)]

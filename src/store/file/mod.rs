@@ -80,8 +80,8 @@ impl SharedFile {
         &self.header().watermark
     }
 
-    pub(crate) fn lowerings(&self) -> &[AtomicU64; STRIPES] {
-        &self.header().lowerings
+    pub(crate) fn decrements(&self) -> &[AtomicU64; STRIPES] {
+        &self.header().decrements
     }
 
     /// A table's array, which is added to the file if no process has done so.

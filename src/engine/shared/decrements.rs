@@ -11,9 +11,9 @@ const STRIPES_PER_LOCK: usize = 256;
 
 /// Counts refunds in its low half, and credits and resets in its high half. Both wrap.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(in crate::engine) struct Lowered(u64);
+pub(in crate::engine) struct DecrementCount(u64);
 
-impl Lowered {
+impl DecrementCount {
     pub(in crate::engine) const REFUND: Self = Self(1);
     pub(in crate::engine) const CREDIT: Self = Self(1 << 32);
 
@@ -22,13 +22,13 @@ impl Lowered {
     }
 }
 
-/// The file counts all lowerings, in stripes that many keys share. This counts our own.
-pub(in crate::engine) struct Lowerings {
+/// The file counts all decrements, in stripes that many keys share. This counts our own.
+pub(in crate::engine) struct DecrementCounters {
     file: Arc<SharedFile>,
     ours: Box<[Mutex<[u64; STRIPES_PER_LOCK]>]>,
 }
 
-impl Lowerings {
+impl DecrementCounters {
     pub(super) fn new(file: Arc<SharedFile>) -> Self {
         let ours = (0..STRIPES / STRIPES_PER_LOCK).map(|_| Mutex::new([0; STRIPES_PER_LOCK]));
         Self { file, ours: ours.collect() }
@@ -41,23 +41,23 @@ impl Lowerings {
     }
 
     /// Read it after the word that it is to vouch for.
-    pub(in crate::engine) fn by_others(&self, count: u64) -> Lowered {
+    pub(in crate::engine) fn by_others(&self, count: u64) -> DecrementCount {
         let (stripe, ours) = self.lock(count);
         // SeqCst, here and below: whoever has seen a lowered word sees it counted.
-        let all = self.file.lowerings()[stripe].load(SeqCst);
-        Lowered(all.wrapping_sub(ours[stripe % STRIPES_PER_LOCK]))
+        let all = self.file.decrements()[stripe].load(SeqCst);
+        DecrementCount(all.wrapping_sub(ours[stripe % STRIPES_PER_LOCK]))
     }
 
-    fn count(&self, count: u64, Lowered(step): Lowered) {
+    fn count(&self, count: u64, DecrementCount(step): DecrementCount) {
         let (stripe, mut ours) = self.lock(count);
-        self.file.lowerings()[stripe].fetch_add(step, SeqCst);
+        self.file.decrements()[stripe].fetch_add(step, SeqCst);
         ours[stripe % STRIPES_PER_LOCK] = ours[stripe % STRIPES_PER_LOCK].wrapping_add(step);
     }
 
-    /// Counts a lowering now, for the receipts that are open, and again when the result is dropped,
+    /// Counts a decrement now, for the receipts that are open, and again when the result is dropped,
     /// for those that open meanwhile.
-    pub(in crate::engine) fn begin(&self, count: u64, step: Lowered) -> impl Drop {
-        struct UnderWay<'a>(&'a Lowerings, u64, Lowered);
+    pub(in crate::engine) fn begin(&self, count: u64, step: DecrementCount) -> impl Drop {
+        struct UnderWay<'a>(&'a DecrementCounters, u64, DecrementCount);
         impl Drop for UnderWay<'_> {
             fn drop(&mut self) {
                 self.0.count(self.1, self.2);
