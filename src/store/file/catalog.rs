@@ -10,6 +10,8 @@ use crate::store::table::{Size, Table};
 
 /// The index of the table of blocks.
 pub(crate) const BLOCKS: usize = 0;
+/// The index of the table of cancelled turns. It is never announced, so a reboot drops it.
+const GAPS: usize = TABLES - 1;
 /// Owns the table for keys that did not fit their own again after a reboot.
 pub(crate) const OVERFLOW_TIER: u32 = TIERS as u32 + 1;
 
@@ -77,9 +79,15 @@ impl SharedFile {
     pub(crate) fn add_table(&self, tier: u32, size: Size) -> Result<usize, Error> {
         let max_keys = (size.max_keys.unwrap_or(0) as u64).min((1 << MAX_KEYS_BITS) - 1);
         let purpose = u64::from(tier) << MAX_KEYS_BITS | max_keys;
-        let list = self.header().tables.iter().skip(1).map(|table| &table.purpose);
+        let list = self.header().tables[1..GAPS].iter().map(|table| &table.purpose);
         let place = find_or_add(list, |it| it == purpose, || Some(purpose));
-        Ok(self.listed(place, TABLES - 1, "tables, one for each tier and `max_keys`")? + 1)
+        Ok(self.listed(place, GAPS - 1, "tables, one for each tier and `max_keys`")? + 1)
+    }
+
+    /// Maps the table of cancelled turns, if the file has one or this `creates` it.
+    pub(crate) fn table_of_gaps(self: &Arc<Self>, creates: bool) -> Option<Table> {
+        let exists = self.header().tables[GAPS].arrays[0].get().is_some();
+        (exists || creates).then(|| self.table(GAPS).ok())?
     }
 
     pub(crate) fn size_of_table(&self, table: usize) -> Size {
