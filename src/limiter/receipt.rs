@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::group_rules::Correction;
+use crate::algorithm::ledger::Ticket;
 use crate::algorithm::{Figures, Request};
 use crate::decision::Decision;
 use crate::engine::{Admitted, ChargeRecord, Engine, Key};
@@ -21,6 +22,16 @@ impl Charge {
     /// Gives back up to `tokens`, and nothing ever after.
     pub(crate) fn refund(&mut self, tokens: u64) {
         self.engine.refund(&self.record.take(), tokens);
+    }
+
+    /// Trades the charge for one of now, or for a place in the queue under `ticket`.
+    pub(crate) fn renew(&mut self, ticket: Ticket) -> Result<(), Decision> {
+        // It queues first, or another call could take what the refund frees.
+        let joined =
+            self.engine.join_queue((self.record.key, self.record.cost), ticket, u64::MAX)?;
+        self.refund(u64::MAX);
+        self.record = joined.record;
+        Ok(())
     }
 }
 

@@ -17,10 +17,14 @@ impl Wake for Woken {
 pub struct Task<F>(F, Arc<Woken>);
 
 impl<F: Future + Unpin> Task<F> {
+    pub fn new(future: F) -> Self {
+        Self(future, Arc::new(Woken(true.into())))
+    }
+
     /// The future, once it has had to wait.
     #[track_caller]
     pub fn queued(future: F) -> Self {
-        let mut task = Self(future, Arc::new(Woken(false.into())));
+        let mut task = Self::new(future);
         for _ in 0..2 {
             task.1.0.store(true, SeqCst);
             assert!(task.result().is_none(), "it did not wait");
