@@ -13,11 +13,13 @@ pub(crate) struct Forecast {
     state: u64,
     /// For a sliding log, the waiters alone: the key's own log may be too long to copy.
     log: Log,
+    /// For a fixed window: when waiters go without filling their window, and what they use of it.
+    partly_used: Vec<(u64, u64)>,
 }
 
 impl Forecast {
     pub(crate) fn new(layout: Params, state: u64, now: u64) -> Self {
-        Self { time: now, layout, state, log: Log::default() }
+        Self { time: now, layout, state, log: Log::default(), partly_used: Vec::new() }
     }
 
     pub(crate) fn layout(&self) -> Params {
@@ -37,7 +39,20 @@ impl Forecast {
         }
     }
 
+    /// The first time after `now` at which waiters go and use at most `most_used` of their window,
+    /// while others wait for a later one.
+    pub(crate) fn first_room(&self, most_used: u64, now: u64) -> Option<u64> {
+        let later = &self.partly_used[self.partly_used.partition_point(|(time, _)| *time <= now)..];
+        later.iter().find(|(_, used)| *used <= most_used).map(|(time, _)| *time)
+    }
+
     pub(crate) fn add(&mut self, params: &Params, cost: u64, turn: u64) {
+        let is_fixed =
+            params.algorithm.fits_a_word() && params.algorithm != Algorithm::SlidingCounter;
+        let used = with_gauge!(params, self.state, self.time, |gauge| gauge.used());
+        if is_fixed && turn > self.time && used < params.capacity {
+            self.partly_used.push((self.time, used));
+        }
         self.time = turn;
         self.state = with_gauge!(params, self.state, turn, |gauge| gauge.charged(cost));
         if params.algorithm == Algorithm::SlidingLog {

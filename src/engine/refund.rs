@@ -106,10 +106,9 @@ impl Engine {
         }
         #[cfg(feature = "shared")]
         let _decrement = self.shared.as_ref().map(|shared| {
-            use super::shared::DecrementCount;
-            let is_credit = matches!(decrement, Decrement::Credit(_));
-            let kind = if is_credit { DecrementCount::CREDIT } else { DecrementCount::REFUND };
-            shared.decrements.begin(count.plan.slot_key(count.hash), kind)
+            let refund =
+                if let Decrement::Refund(_, tokens) = decrement { Some(tokens) } else { None };
+            shared.decrements.begin(count.plan.slot_key(count.hash), refund)
         });
         self.update_word(count, (0, None), &mut |found| {
             let (params, state, now) = (&found.plan.params, found.state, found.now);

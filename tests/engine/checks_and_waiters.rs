@@ -37,6 +37,26 @@ fn a_check_that_delays_nobody_passes() {
 }
 
 #[test]
+fn a_check_beside_waiters_passes_after_its_retry_after_and_no_sooner() {
+    let texts = ["10/s", "leaky-bucket 10/s", "fixed-window 10/s", "fixed-window 10/s from-first"];
+    for (text, seed) in texts.into_iter().cycle().zip(0..200) {
+        let (rig, mut random) = (Rig::new(text), fastrand::Rng::with_seed(seed));
+        rig.check(0.0, 10).passes();
+        let mut waiters: Vec<_> =
+            (0..6).map(|_| Task::queued(rig.limiter.wait(KEY, random.u64(1..=10)))).collect();
+        let cost = random.u64(1..=6);
+        let wait = rig.check(0.0, cost).retry_after().unwrap();
+        let passes = |tenth: &u32| {
+            rig.at(f64::from(*tenth) / 10.0);
+            waiters.retain_mut(|waiter| waiter.result().is_none());
+            rig.limiter.check_n(KEY, cost).is_allowed()
+        };
+        let first = (1..100).find(passes).unwrap();
+        assert_eq!(wait, seconds(f64::from(first) / 10.0), "{text}, seed {seed}");
+    }
+}
+
+#[test]
 fn waiters_queue_by_shape() {
     let rig = Rig::new("1/h");
     let log = rig.limiter.under(policy("sliding-log 1/s"));

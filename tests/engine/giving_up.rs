@@ -10,6 +10,7 @@ use dripgate::{DirectLimiter, Limiter, TokioClock, Wait};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::rig::{Expect, KEY, Rig, TEN_A_MINUTE, assert_wait, policy, seconds};
+use crate::task::Task;
 
 fn limiter(text: &str) -> DirectLimiter {
     DirectLimiter::builder(policy(text)).clock(TokioClock::new()).build().unwrap()
@@ -118,13 +119,61 @@ async fn a_reset_or_a_refund_lets_a_waiter_go() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_head_that_nobody_polls_holds_up_the_next_for_one_turn_at_most() {
-    for (text, turn) in [("1/s", 2.0), ("leaky-bucket 1/s", 2.0), ("fixed-window 1/s", 3.0)] {
-        let (limiter, start) = (limiter(text), Instant::now());
-        limiter.check().passes();
-        let _neglected = queued(limiter.wait(1));
-        limiter.wait(1).await.unwrap();
-        assert_eq!(start.elapsed(), seconds(turn), "{text}");
+async fn a_head_that_nobody_polls_holds_up_nobody() {
+    for text in ["1/s", "leaky-bucket 1/s", "fixed-window 1/s", "sliding-log 1/s"] {
+        for leaving in [0, 1, 100] {
+            let (limiter, start) = (limiter(text), Instant::now());
+            limiter.check().passes();
+            let ahead: Vec<_> = (0..leaving).map(|_| queued(limiter.wait(1))).collect();
+            let _neglected = queued(limiter.wait(1));
+            let behind = [(); 3].map(|()| tokio::spawn(queued(limiter.wait(1))));
+            sleep(seconds(0.5)).await;
+            drop(ahead);
+            for (turn, waiter) in (2..).zip(behind) {
+                waiter.await.unwrap().unwrap();
+                assert_eq!(start.elapsed(), seconds(turn.into()), "{text}, {leaving}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_deadline_that_is_just_missed_fails_promptly_in_a_long_queue_that_others_leave() {
+    for text in ["fixed-window 1/s", "sliding-log 1/s"] {
+        let rig = Rig::new(text);
+        rig.check(0.0, 1).passes();
+        let mut ahead: Vec<_> = (0..500).map(|_| Task::queued(rig.limiter.wait(KEY, 1))).collect();
+        for round in 1..=5 {
+            let within = |patience| Task::new(rig.limiter.wait(KEY, 1).within(seconds(patience)));
+            // These use up what the arrivals have paid for.
+            (0..50).for_each(|_| assert!(within(1.0).result().is_some()));
+            drop(ahead.remove(250));
+            ahead.push(Task::queued(rig.limiter.wait(KEY, 1)));
+            let mut late = within(500.5);
+            let at_once = late.result();
+            rig.at(f64::from(round) * 0.01);
+            assert!(ahead.iter_mut().all(|task| task.result().is_none()));
+            assert!(at_once.or_else(|| late.result()).is_some_and(|it| it.is_err()), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_block_or_a_charge_promptly_fails_the_deadlines_that_it_breaks_in_a_long_queue() {
+    for (text, blocks) in [("1/s", true), ("sliding-log 1/s", true), ("1/s", false)] {
+        let rig = Rig::new(text);
+        rig.check(0.0, 1).passes();
+        let mut ahead: Vec<_> = (0..500).map(|_| Task::queued(rig.limiter.wait(KEY, 1))).collect();
+        let mut last = Task::queued(rig.limiter.wait(KEY, 1).within(seconds(600.0)));
+        // Enough small ones to use up what the arrivals have paid for.
+        (1..50).for_each(|it| rig.limiter.block_for(KEY, seconds(f64::from(it) / 100.0)).unwrap());
+        match blocks {
+            true => rig.limiter.block_for(KEY, seconds(200.0)).unwrap(),
+            false => _ = rig.limiter.charge(KEY, 200),
+        }
+        rig.at(0.01);
+        assert!(ahead.iter_mut().all(|task| task.result().is_none()));
+        assert!(last.result().is_some_and(|it| it.is_err()), "{text}");
     }
 }
 

@@ -100,3 +100,14 @@ fn a_receipt_that_is_never_closed_pins_no_slot() {
     assert!(alive.check(KEY).is_allowed());
     std::mem::forget(held);
 }
+
+#[test]
+fn another_processs_refund_takes_no_more_than_its_own_size_from_ours() {
+    let host = Host::new();
+    let [ours, theirs] = [host.worker("100/min"), host.worker("100/min")];
+    assert!(ours.check_n(KEY, 60).is_allowed());
+    let receipts = [theirs.acquire(KEY, 5).unwrap(), ours.acquire(KEY, 20).unwrap()];
+    host.pass(12_000);
+    receipts.into_iter().for_each(Receipt::refund);
+    assert_eq!(ours.peek(KEY).used(), 40);
+}

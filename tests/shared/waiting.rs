@@ -178,10 +178,91 @@ fn a_lower_rate_holds_back_the_waiter_that_has_its_turn() {
 }
 
 #[test]
-fn a_cancelled_turn_comes_back_at_the_next_call_once_no_other_lies_behind_it() {
+fn dropped_waits_come_back_in_any_order_though_their_processes_are_gone() {
+    let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+    for (order, cost) in orders.into_iter().zip([50, 7, (1 << 30) + 1].into_iter().cycle()) {
+        let host = Host::new();
+        let observer = host.worker("100/min");
+        assert!(observer.check_n(KEY, 100).is_allowed());
+        let mut queues = [0; 3].map(|_| queue(&host.worker("100/min"), 2, cost));
+        host.pass(600);
+        order.into_iter().for_each(|index| queues[index].clear());
+        assert_eq!(observer.peek(KEY).used(), 99, "{order:?}");
+        assert_eq!(observer.stats().keys_in_debt, 1);
+    }
+}
+
+#[test]
+fn a_waiter_moves_up_when_another_process_drops_the_wait_ahead() {
+    for (text, second) in [("1/s burst 10", 5), ("leaky-bucket 1/s queue 10", 10)] {
+        let host = Host::new();
+        let workers = [host.worker(text), host.worker(text)];
+        assert!(workers[0].check_n(KEY, 10).is_allowed());
+        let (ahead, mut behind) = (queue(&workers[0], 1, 1_000), queue(&workers[1], 1, 5));
+        drop(ahead);
+        let went = (1..2_000).find(|_| (host.pass(1_000), gone(&mut behind)).1 == 1);
+        assert_eq!((went, workers[0].peek(KEY).used()), (Some(second), 15 - second), "{text}");
+    }
+}
+
+#[test]
+fn a_turn_that_was_cancelled_before_a_reset_does_not_come_back_after_it() {
     let host = Host::new();
-    let workers = [host.worker("100/min"), host.worker("100/min")];
-    assert!(workers[0].check_n(KEY, 100).is_allowed());
-    drop(workers.each_ref().map(|it| queue(it, 1, 50)));
-    assert_eq!(workers[0].peek(KEY).used(), 100);
+    let workers = [host.worker("10/s"), host.worker("10/s")];
+    assert!(workers[0].check_n(KEY, 10).is_allowed());
+    let [ahead, _behind] = workers.each_ref().map(|it| it.reserve(KEY, 5).unwrap());
+    ahead.cancel();
+    workers[1].reset(KEY);
+    assert!(workers[1].charge(KEY, 15).is_allowed());
+    workers[1].reserve(KEY, 5).unwrap().cancel();
+    assert_eq!(workers[1].peek(KEY).used(), 15);
+}
+
+#[test]
+fn waits_that_are_dropped_at_random_never_let_too_much_go_and_leave_nothing_charged() {
+    let texts = [("10/s burst 5", 5), ("leaky-bucket 10/s", 0)];
+    for ((text, burst), seed) in texts.into_iter().cycle().zip(0..40) {
+        let (host, mut random) = (Host::new(), fastrand::Rng::with_seed(seed));
+        let workers = [0; 3].map(|_| host.worker(text));
+        let (mut waits, mut debt) = (Vec::<(Task<Wait>, u64)>::new(), 0u64);
+        for step in 0..300 {
+            let (worker, cost) = (&workers[random.usize(..3)], random.u64(1..=5));
+            match random.u32(..7) {
+                0..2 if worker.peek_n(KEY, cost).is_allowed() => {
+                    debt += worker.check_n(KEY, cost).into_result().map_or(0, |_| cost);
+                }
+                0..2 if waits.len() < 6 => {
+                    let mut wait = Task::new(worker.wait(KEY, cost));
+                    match wait.result() {
+                        Some(_) => debt += cost,
+                        None => waits.push((wait, cost)),
+                    }
+                }
+                2 if !waits.is_empty() => drop(waits.remove(random.usize(..waits.len()))),
+                _ => (_, debt) = (host.pass(100), debt.saturating_sub(1)),
+            }
+            waits.retain_mut(|(wait, cost)| {
+                let goes = wait.result().is_some();
+                debt += if goes { *cost } else { 0 };
+                let most = if burst == 0 { *cost } else { burst };
+                assert!(!goes || debt <= most, "{text}, seed {seed}, step {step}: {debt}");
+                !goes
+            });
+            let used = workers[0].peek(KEY).used();
+            assert!(used >= debt && used <= debt + 30, "{text}, seed {seed}: {used}, {debt}");
+        }
+    }
+}
+
+#[test]
+fn a_refused_check_is_told_to_come_back_after_all_of_its_processs_waiters() {
+    let host = Host::new();
+    let worker = host.worker("10/s");
+    assert!(worker.check_n(KEY, 10).is_allowed());
+    let _waiters = queue(&worker, 10, 1);
+    assert_eq!(worker.check(KEY).retry_after(), Some(Duration::from_millis(1_100)));
+    host.pass(1_099);
+    assert!(!worker.check(KEY).is_allowed());
+    host.pass(1);
+    assert!(worker.check(KEY).is_allowed());
 }

@@ -23,14 +23,12 @@ impl Engine {
         call: Call,
         wakeups: &mut Wakeups,
     ) -> Result<Decided, Stop> {
-        let decided = self.decide_stored(account.count(plan), call)?;
-        let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
         #[cfg(feature = "shared")]
         if self.is_shared() {
-            self.follow_shared_word(account, &found, false);
-            self.follow_shared_word(account, &before, true);
-            return Ok(decided);
+            return self.decide_shared(account, plan, call);
         }
+        let decided = self.decide_stored(account.count(plan), call)?;
+        let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
         account.is_flagged = true;
         if plan.is_bucket() {
             let word = self.observe(account, found, wakeups);
@@ -68,10 +66,6 @@ impl Engine {
         mut call: Call,
         wakeups: &mut Wakeups,
     ) -> Result<Admitted, Stop> {
-        #[cfg(feature = "shared")]
-        if self.is_shared() {
-            self.return_spare_turns(account);
-        }
         let had_turns = account.has_turns();
         if account.has_waiters() && !plan.is_bucket() {
             // Read before they are served, or the charge could land after a turn that they missed.
@@ -113,6 +107,14 @@ impl Engine {
         }
         let Decided { mut decision, cost, time, before, after, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
+        #[cfg(feature = "shared")]
+        if let (Request::Take { least, .. }, Outcome::Limited) = (call.request, decision.outcome())
+            && self.is_shared()
+            && plan.is_bucket()
+            && account.has_waiters()
+        {
+            decision = account.refuse_behind_shared_waiters((&before, least), decision);
+        }
         let mut location = ChargeLocation::Nowhere;
         if call.charges() && cost > 0 && after.is_some() {
             let units = if plan.is_bucket() { before.bucket().units(cost) } else { cost.into() };
@@ -151,10 +153,12 @@ impl Engine {
             };
             account.note_charge(receipt, time, &before);
         }
-        let is_plain_charge = matches!(call.request, Request::Charge(_));
-        if after.is_some() && account.has_waiters() && (is_plain_charge || plan.is_bucket()) {
-            // They wait for a charge, and the first of them may have a faster rate.
-            self.serve_anew(account, wakeups);
+        match call.request {
+            _ if after.is_none() || !account.has_waiters() => {}
+            Request::Charge(_) => self.reschedule_soon(account, wakeups),
+            // The first waiter may have a faster rate.
+            _ if plan.is_bucket() => self.serve_anew(account, wakeups),
+            _ => {}
         }
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })
     }

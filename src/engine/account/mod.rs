@@ -156,7 +156,7 @@ impl Engine {
             return false;
         } else if let Some(queue) = &mut account.queue {
             // Whatever let the last head go, the next must know its turn.
-            queue.alert_head(wakeups);
+            queue.alert_front(wakeups);
         }
         if account.plan.lacks_id() && account.is_flagged && !account.has_callers() {
             let word = self.on_account_count(account, |count| self.read_word(count));
@@ -209,7 +209,8 @@ impl Engine {
             {
                 queue.head_alarm = queue.head_alarm.min(self.clock.now() + LONGEST_BLIND_SLEEP);
             }
-            queue.alert_head(wakeups);
+            queue.head_alarm = queue.head_alarm.min(queue.next_forecast.unwrap_or(u64::MAX));
+            queue.alert_front(wakeups);
         }
     }
 
@@ -227,12 +228,23 @@ impl Engine {
 
     /// Finds every waiter's turn anew, and ends the waits that are now late or belong elsewhere.
     fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        account.queue.iter_mut().for_each(|queue| queue.next_forecast = None);
         self.serve_after(account, wakeups, |account, bucket, wakeups| match bucket {
             Some(bucket) => self.forecast_bucket_turns(account, bucket.now(), wakeups),
             // In a shared file, only the head of a bucket's queue has a turn.
             None if account.plan.is_bucket() => {}
             None => self.forecast_window_turns(account, wakeups),
         });
+    }
+
+    /// The same at once in a short queue, and otherwise as soon as that has been paid for.
+    fn reschedule_soon(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        let Some(queue) = &mut account.queue else { return };
+        if queue.may_visit_all(true) {
+            return self.reschedule(account, wakeups);
+        }
+        queue.forecast_soon(self.clock.now());
+        self.serve_anew(account, wakeups);
     }
 
     /// Lets go the key's waiters that are due.
@@ -242,13 +254,7 @@ impl Engine {
 
     /// Looks at the key's waiters after its block has changed.
     pub(super) fn follow_block(&self, hash: u64) {
-        drop(self.each_account_of(hash, |account, wakeups| {
-            match account.queue.as_mut().map(|queue| queue.may_visit_all(true)) {
-                Some(true) => self.reschedule(account, wakeups),
-                Some(false) => self.serve_anew(account, wakeups),
-                None => {}
-            }
-        }));
+        drop(self.each_account_of(hash, |account, wakeups| self.reschedule_soon(account, wakeups)));
     }
 
     /// For before a change, which must not reach back to turns that have come. Dropping the result

@@ -11,6 +11,8 @@ use crate::engine::{Admitted, Key};
 /// Each arrival or block pays for this many visits to waiters. So finding all turns anew is done at
 /// every chance in a short queue, and takes constant time on average in a long one.
 const VISITS_PER_EVENT: usize = 32;
+/// Where events have not paid, time does: this many nanoseconds for each visit.
+const TIME_PER_VISIT: u64 = 10_000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Waiter {
@@ -54,6 +56,8 @@ pub(super) struct Queue {
     pub forecast: Option<Forecast>,
     /// Whether waiters may go sooner than the forecast says.
     pub forecast_is_stale: bool,
+    /// When all turns are to be found anew, because a deadline is in doubt.
+    pub next_forecast: Option<u64>,
     visits_paid_for: usize,
 }
 
@@ -73,6 +77,12 @@ impl Queue {
         self.visits_paid_for = self.visits_paid_for.saturating_add(VISITS_PER_EVENT);
         let left = self.visits_paid_for.checked_sub(self.waiters.len()).filter(|_| wants);
         left.map(|left| self.visits_paid_for = left).is_some()
+    }
+
+    /// Has all turns found anew as soon as time has paid for it.
+    pub(super) fn forecast_soon(&mut self, now: u64) {
+        let delay = TIME_PER_VISIT.saturating_mul(self.waiters.len() as u64);
+        self.next_forecast.get_or_insert(now.saturating_add(delay));
     }
 
     pub(super) fn end(&mut self, ticket: Ticket, ended: Ended, wakeups: &mut Wakeups) {
@@ -122,13 +132,13 @@ impl Queue {
                 (Some(Ok(_)), None) => {}
             }
         }
-        self.forecast_is_stale = false;
+        (self.forecast_is_stale, self.next_forecast) = (false, None);
     }
 
     /// Puts a waiter to sleep, and returns when it must look again.
     ///
-    /// Only the head needs a timer. The others keep one for their forecast turns, so that a head
-    /// that nobody polls stops no one, and back off if those pass.
+    /// Only the head needs a timer, and the second stands in for it if nobody polls it. The others
+    /// keep one for their forecast turns, and back off if those pass.
     pub(super) fn sleep(
         &mut self,
         ticket: Ticket,
@@ -136,22 +146,31 @@ impl Queue {
         waker: &Waker,
         wakeups: &mut Wakeups,
     ) -> Option<u64> {
-        let Self { head_due, head_alarm, .. } = *self;
-        let is_head = self.waiters.head()?.0 == ticket;
+        let at_the_front = self.front_alarms().find(|(it, ..)| *it == ticket).map(|it| it.2);
         self.waiters.set_waker(ticket, Some(waker), wakeups);
         let waiter = self.waiters.get_mut(ticket)?;
         let waited = now.saturating_sub(*waiter.since.get_or_insert(now));
         let backstop = if waiter.turn > now { waiter.turn } else { now.saturating_add(waited) };
-        waiter.alarm =
-            if is_head { head_alarm } else { backstop.max(head_due).min(waiter.deadline) };
+        waiter.alarm = at_the_front.unwrap_or(backstop.max(self.head_due).min(waiter.deadline));
         Some(waiter.alarm)
     }
 
-    /// Wakes the head if it would otherwise sleep past its turn.
-    pub(super) fn alert_head(&mut self, wakeups: &mut Wakeups) {
-        if let Some((ticket, _)) =
-            self.waiters.head().filter(|(_, head)| head.alarm > self.head_alarm)
-        {
+    /// The first two waiters, each with when it will look again and when it has to.
+    fn front_alarms(&self) -> impl Iterator<Item = (Ticket, u64, u64)> + use<> {
+        let mut waiters = self.waiters.iter();
+        let head = waiters.next().map(|(ticket, it)| (ticket, it.alarm, self.head_alarm));
+        // A bucket lets a waiter go as of its own turn, however late it is served. A window does not.
+        let is_on_course = !self.forecast_is_stale && self.forecast.is_none();
+        let second = waiters.next().map(|(ticket, it)| {
+            let own_turn = Some(it.turn).filter(|turn| is_on_course && *turn >= self.head_due);
+            (ticket, it.alarm, own_turn.unwrap_or(self.head_alarm).min(it.deadline))
+        });
+        head.into_iter().chain(second)
+    }
+
+    /// Wakes each of the first two that would otherwise sleep too long.
+    pub(super) fn alert_front(&mut self, wakeups: &mut Wakeups) {
+        for (ticket, ..) in self.front_alarms().filter(|(_, alarm, needed)| alarm > needed) {
             self.waiters.wake(ticket, wakeups);
         }
     }

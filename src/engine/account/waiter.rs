@@ -249,7 +249,10 @@ impl Engine {
         if let Some(waiter) = queue.waiters.get_mut(ticket) {
             let is_new = std::mem::replace(&mut waiter.deadline, deadline) != deadline;
             let now = self.clock.now();
-            self.serve(account, wakeups);
+            match queue.next_forecast.is_some_and(|time| time <= now) {
+                true => self.reschedule(account, wakeups),
+                false => self.serve(account, wakeups),
+            }
             let queue = account.queue.as_mut()?;
             let is_head = queue.head().is_some_and(|(head, _)| head.ticket == ticket);
             let turn = queue.waiters.get_mut(ticket).map(|waiter| waiter.turn).filter(|_| !is_head);

@@ -97,19 +97,27 @@ impl Engine {
             Request::Reserve { cost, .. } => (cost, cost),
             Request::Charge(_) => return None,
         };
-        let (peeked, spare) =
+        let (peeked, headroom) =
             (self.peek_locked(account, key, least), self.headroom(account, least));
-        if least <= spare && peeked.is_allowed()
+        if least <= headroom && peeked.is_allowed()
             || !matches!(peeked.outcome(), Outcome::Allowed | Outcome::Limited)
         {
-            call.request = Request::Take { least, most: most.min(spare).max(least) };
+            call.request = Request::Take { least, most: most.min(headroom).max(least) };
             return None;
         }
-        // It will pass when it would have gone as the last waiter.
-        let late = self.window_turn(account, plan, &Waiter::new(key, least, 0), wakeups).err();
-        let (figures, wait) = (peeked.figures(), late.and_then(|late| late.retry_after()));
-        let retry_after = wait.map_or(1, nanos).max(figures.retry_after);
-        let figures = Figures { retry_after, remaining: figures.remaining.min(spare), ..figures };
+        // It will pass in the first window that the waiters leave room in, or else behind them all.
+        let (queue, now) = (self.refresh_forecast(account, true, wakeups), self.clock.now());
+        let forecast = queue.forecast.as_ref().filter(|_| !queue.forecast_is_stale);
+        let room =
+            forecast.and_then(|it| it.first_room(plan.params.capacity.saturating_sub(least), now));
+        let wait = room.map(|time| time - now).or_else(|| {
+            let late = self.turn_by_forecast(account, plan, &Waiter::new(key, least, 0)).err();
+            late?.retry_after().map(nanos)
+        });
+        let figures = peeked.figures();
+        let retry_after = wait.unwrap_or(1).max(figures.retry_after);
+        let figures =
+            Figures { retry_after, remaining: figures.remaining.min(headroom), ..figures };
         Some(Decision::new(Outcome::Limited, figures))
     }
 
@@ -117,9 +125,9 @@ impl Engine {
     /// cannot.
     fn headroom(&self, account: &Account, least: u64) -> u64 {
         let Some(queue) = account.queue.as_deref() else { return u64::MAX };
-        let spare = self.on_account_count(account, |count| match count.plan.params.algorithm {
+        let headroom = self.on_account_count(account, |count| match count.plan.params.algorithm {
             Algorithm::SlidingLog => self.with_log(count, |log, now| {
-                let (mut spare, mut ahead, mut earliest) = (u64::MAX, 0u64, now);
+                let (mut headroom, mut ahead, mut earliest) = (u64::MAX, 0u64, now);
                 for (_, waiter) in queue.waiters.iter() {
                     let params = count.plan.params.limited_by(&self.policy(waiter.key));
                     ahead = ahead.saturating_add(waiter.cost);
@@ -128,16 +136,16 @@ impl Engine {
                         .and_then(|it| if it.fits(ahead) { Some(now) } else { it.ready_at(ahead) });
                     // A charge of now has expired by the turn of this waiter and of all behind it.
                     let Some(turn) =
-                        turn.filter(|turn| *turn < now + params.scale && spare >= least)
+                        turn.filter(|turn| *turn < now + params.scale && headroom >= least)
                     else {
                         break;
                     };
                     // Under a higher limit it may fit sooner than those ahead of it go.
                     earliest = earliest.max(turn);
-                    spare =
-                        spare.min(log.span(&params, earliest).remaining().saturating_sub(ahead));
+                    headroom =
+                        headroom.min(log.span(&params, earliest).remaining().saturating_sub(ahead));
                 }
-                spare
+                headroom
             }),
             // The head goes at the first instant that it fits, so whatever still counts then delays it.
             Algorithm::SlidingCounter => self.read_word(count).map(|word| {
@@ -150,7 +158,7 @@ impl Engine {
             // The head waits for the next window, in which nothing of this one counts.
             _ => Ok(u64::MAX),
         });
-        spare.unwrap_or(u64::MAX)
+        headroom.unwrap_or(u64::MAX)
     }
 
     /// Forecasts the turn of a waiter behind `ahead` tokens, and adds it unless it would be late.
@@ -202,6 +210,36 @@ impl Engine {
         account.queue = Some(queue);
     }
 
+    /// Counts an arrival, and makes the forecast anew if it `wants` that and it has been paid for.
+    fn refresh_forecast<'a>(
+        &self,
+        account: &'a mut Account,
+        wants: bool,
+        wakeups: &mut Wakeups,
+    ) -> &'a mut Queue {
+        let queue: &mut Queue = account.queue.get_or_insert_default();
+        if queue.may_visit_all(wants) || queue.forecast.is_none() {
+            self.forecast_window_turns(account, wakeups);
+        }
+        account.queue.get_or_insert_default()
+    }
+
+    /// The turn of one more waiter, which is added to the forecast unless it would be late.
+    fn turn_by_forecast(
+        &self,
+        account: &mut Account,
+        plan: &Plan,
+        waiter: &Waiter,
+    ) -> Result<u64, Decision> {
+        let queue = account.queue.get_or_insert_default();
+        let (Some(mut forecast), ahead) = (queue.forecast.take(), queue.total) else {
+            return Ok(0);
+        };
+        let turn = self.extend_forecast(account, (&mut forecast, ahead), plan, waiter);
+        account.queue.get_or_insert_default().forecast = Some(forecast);
+        turn
+    }
+
     /// The turn of a waiter that is about to join behind others, unless it is known to be late.
     pub(super) fn window_turn(
         &self,
@@ -210,27 +248,21 @@ impl Engine {
         waiter: &Waiter,
         wakeups: &mut Wakeups,
     ) -> Result<u64, Decision> {
-        let queue: &mut Queue = account.queue.get_or_insert_default();
-        if queue.may_visit_all(waiter.deadline != u64::MAX) || queue.forecast.is_none() {
-            self.forecast_window_turns(account, wakeups);
+        let queue = self.refresh_forecast(account, waiter.deadline != u64::MAX, wakeups);
+        if !queue.forecast_is_stale {
+            return self.turn_by_forecast(account, plan, waiter);
         }
-        let (queue, mut waiter): (&mut Queue, _) = (account.queue.get_or_insert_default(), *waiter);
-        if queue.forecast_is_stale {
-            // No period admits more than the count, and the first may be about to end.
-            let Params { capacity, scale: period, .. } = plan.params;
-            let periods =
-                (queue.total + i128::from(waiter.cost) - 1) / i128::from(capacity.max(1)) - 1;
-            let (now, least_wait) =
-                (self.clock.now(), periods.max(0).saturating_mul(period.into()));
-            let earliest = now.saturating_add(least_wait.try_into().unwrap_or(u64::MAX));
-            within_deadline(Some(earliest.max(queue.head_due)), waiter.deadline, now)?;
-            waiter.deadline = u64::MAX;
+        // No period admits more than the count, and the first may be about to end.
+        let Params { capacity, scale: period, .. } = plan.params;
+        let periods = (queue.total + i128::from(waiter.cost) - 1) / i128::from(capacity.max(1)) - 1;
+        let (now, least_wait) = (self.clock.now(), periods.max(0).saturating_mul(period.into()));
+        let earliest = now.saturating_add(least_wait.try_into().unwrap_or(u64::MAX));
+        within_deadline(Some(earliest.max(queue.head_due)), waiter.deadline, now)?;
+        let patient = Waiter::new(waiter.key, waiter.cost, u64::MAX);
+        let latest = self.turn_by_forecast(account, plan, &patient)?;
+        if latest > waiter.deadline {
+            account.queue.get_or_insert_default().forecast_soon(now);
         }
-        let (Some(mut forecast), ahead) = (queue.forecast.take(), queue.total) else {
-            return Ok(0);
-        };
-        let turn = self.extend_forecast(account, (&mut forecast, ahead), plan, &waiter);
-        account.queue.get_or_insert_default().forecast = Some(forecast);
-        turn
+        Ok(latest)
     }
 }

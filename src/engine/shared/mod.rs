@@ -4,6 +4,7 @@
 //! wait for another's writes. Accounts stay in the process, and leave no flag in a slot.
 
 mod decrements;
+mod gaps;
 mod plans;
 mod reboot;
 
@@ -24,6 +25,7 @@ use crate::store::file::{IfMissing, SharedFile};
 use crate::store::table::{Id, KEY_MASK, Size, Table};
 use crate::sync::Ordering;
 pub(super) use decrements::{DecrementCount, DecrementCounters};
+pub(super) use gaps::{Gaps, Span, Timeline};
 pub(super) use plans::SharedPlans;
 
 /// Where a builder was told to keep its counts.
@@ -42,6 +44,7 @@ impl Sharing {
 pub(super) struct Shared {
     pub file: Arc<SharedFile>,
     pub decrements: DecrementCounters,
+    pub gaps: Gaps,
     /// How many accounts each key has in this process. It stands in for the flag of P4.
     accounts: Table,
 }
@@ -71,7 +74,7 @@ impl Shared {
         settings.pool.size = Size::new(settings.pool.size.max_keys);
         let (decrements, accounts) =
             (DecrementCounters::new(file.clone()), Table::new(Size::new(None))?);
-        Ok(Some(Self { file, decrements, accounts }))
+        Ok(Some(Self { gaps: Gaps::new(file.clone()), file, decrements, accounts }))
     }
 
     pub(super) fn set_own_policy(&self, id: Id) {
@@ -168,7 +171,7 @@ impl Engine {
     pub(super) fn forget_shared_count(&self, shared: &Shared, hash: u64, salt: u64) {
         let key = (hash ^ salt) & KEY_MASK;
         let remove = || {
-            let _decrement = shared.decrements.begin(key, DecrementCount::CREDIT);
+            let _decrement = shared.decrements.begin(key, None);
             self.remove_unless_flagged(key, false);
         };
         let with_account = self.with_open_account(hash, salt, |account, _| {
