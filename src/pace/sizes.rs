@@ -23,6 +23,8 @@ const SPARE_BYTES: u64 = 64 * 1024;
 const SLIP: u64 = 1_000 * MILLISECOND;
 /// A bucket's may slip by no more turns than this, since all that slip can be spent together.
 const SLIP_TURNS: u64 = 5;
+/// A longer window is a quota, which its users expect to spend as fast as they can.
+const LONGEST_SPREAD: u64 = 10_000 * MILLISECOND;
 /// See [`Sizes::longest_gap`].
 const GAP_ROUNDS: u64 = 4;
 
@@ -112,7 +114,7 @@ impl Sizes {
 
     /// Whether an adapter may queue for a turn while it still has part of the last.
     pub(super) fn allows_queueing_ahead(&self) -> bool {
-        self.unit == Unit::Bytes && self.policy.algorithm().is_bucket() && !self.overflows()
+        self.unit == Unit::Bytes && self.policy.algorithm().is_bucket()
     }
 
     /// How long an adapter may go without a call and keep its tokens, if a trip through the queue
@@ -139,6 +141,27 @@ impl Sizes {
     /// Whether many turns come free at once, so that the first adapter to wake could take them all.
     pub(super) fn refills_in_steps(&self) -> bool {
         self.is_strict_window() && self.turn < self.policy.count()
+    }
+
+    /// Whether busy adapters spread a window over its length. A log has no start to count from, and
+    /// with few turns the same adapter would get the odd one in every window.
+    pub(super) fn spreads(&self) -> bool {
+        self.unit == Unit::Bytes
+            && self.is_strict_window()
+            && self.policy.algorithm() != Algorithm::SlidingLog
+            && self.policy.period_ns() <= LONGEST_SPREAD
+            && self.policy.count() / self.turn >= TURNS_PER_WINDOW / 2
+    }
+
+    /// By how long the use of a window that still has room is ahead of an even rate.
+    pub(super) fn lead_in_window(&self, peeked: &Decision) -> u64 {
+        let lasts = scaled(self.policy.period_ns(), peeked.remaining(), self.policy.count());
+        if peeked.is_allowed() { nanos(peeked.reset_after()).saturating_sub(lasts) } else { 0 }
+    }
+
+    /// Whether a window is in use at just over an even rate, as it is while adapters spread it.
+    pub(super) fn is_being_spread(&self, peeked: &Decision) -> bool {
+        (1..self.policy.period_ns() / 4).contains(&self.lead_in_window(peeked))
     }
 
     /// Whether the bucket is so small that it would overflow while a timer is late.

@@ -18,6 +18,10 @@ pub(super) struct Streak {
     pub short_call: Option<u64>,
     /// What it has been granted since it last let the others have a turn.
     pub since_pause: u64,
+    /// When the first of that was granted.
+    pub resumed_at: u64,
+    /// By how many nanoseconds the window was ahead of an even rate after the last of it.
+    pub lead: u64,
 }
 
 impl Streak {

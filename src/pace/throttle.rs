@@ -14,6 +14,8 @@
 //!    is not added to a burst that has refilled since.
 //! 6. One that shares a bucket and spreads its calls over time, as under a second, slower pacer,
 //!    queues for its next turn before this one runs out. It could not make up for time in the queue.
+//! 7. Adapters that have used up a short fixed window together spread the next ones over their length.
+//!    One that is held back by something else then finds room all through the window.
 
 use std::task::{Poll, ready};
 use std::time::Duration;
@@ -95,6 +97,10 @@ impl Throttle {
     /// As much of `wanted` as one call may move under the policy in force.
     pub(super) fn call_size(&mut self, wanted: u64) -> u64 {
         self.follow_policy();
+        if self.streak.since_pause == 0 && self.sizes.spreads() {
+            // Or a newcomer would take all that the others have left for the rest of the window.
+            self.streak.is_shared |= self.sizes.is_being_spread(&self.peek(1));
+        }
         let size = self.sizes.call(wanted);
         if size == wanted || self.shares_a_window() {
             return size;
@@ -145,7 +151,10 @@ impl Throttle {
             let waited = ready!(driver.poll_wait(&mut self.wait));
             let call_size = self.call_size(wanted);
             let need = call_size.max(least);
-            let enough = self.streak.short_call.unwrap_or(need).clamp(least, need);
+            // What is kept through a long pause would be spent in another window.
+            let short_call =
+                if self.sizes.spreads() { Some(least) } else { self.streak.short_call };
+            let enough = short_call.unwrap_or(need).clamp(least, need);
             let mut expected = 0;
             match waited {
                 Some(Ok(receipt)) => {
@@ -166,7 +175,9 @@ impl Throttle {
             }
             if self.shares_a_window() && self.streak.since_pause >= self.sizes.turn {
                 self.streak.since_pause = 0;
-                self.pause = Some(Pause::new(self.route.engine.clock(), TICK));
+                let ends = self.streak.resumed_at.saturating_add(self.streak.lead);
+                let span = ends.saturating_sub(self.now()).max(TICK);
+                self.pause = Some(Pause::new(self.route.engine.clock(), span));
             } else {
                 let left = self.credit.left();
                 let most = self.sizes.call(wanted).max(call_size.saturating_sub(left));
@@ -236,6 +247,7 @@ impl Throttle {
     /// Leaves the queue, and gives back all that has not been spent.
     pub(super) fn release(&mut self) {
         (self.next_turn, self.wait, self.pause, self.grace) = (None, None, None, None);
+        self.streak.since_pause = self.streak.since_pause.saturating_sub(self.credit.left());
         self.credit.refund();
     }
 
@@ -356,7 +368,12 @@ impl Throttle {
             let queues_ahead = self.streak.is_shared && self.sizes.allows_queueing_ahead();
             self.streak.round = peeked.retry_after().filter(|_| queues_ahead).map_or(0, nanos);
         }
+        if self.streak.since_pause == 0 {
+            self.streak.resumed_at = now;
+        }
         self.streak.since_pause = self.streak.since_pause.saturating_add(receipt.cost());
+        let spreads = self.streak.is_shared && self.sizes.spreads();
+        self.streak.lead = if spreads { self.sizes.lead_in_window(&self.peek(1)) } else { 0 };
         self.credit.add(receipt);
         self.streak.granted_at = now;
         self.streak.ends = now.saturating_add(self.sizes.longest_gap(self.streak.round));

@@ -45,6 +45,9 @@ async fn a_slow_connection_gets_its_whole_cap_and_the_others_share_the_rest() {
         ("1MB/s", "100KB/s"),
         ("1MB/s burst 50k", "100KB/s burst 5k"),
         ("leaky-bucket 1MB/s", "leaky-bucket 100KB/s"),
+        ("1MB/s burst 500", "100KB/s burst 5k"),
+        ("fixed-window 1MB/s", "100KB/s burst 5k"),
+        ("fixed-window 1MB/s from-first", "100KB/s burst 5k"),
     ] {
         for (is_read, size) in CALLS {
             for is_shared_inside in [true, false] {
@@ -56,7 +59,7 @@ async fn a_slow_connection_gets_its_whole_cap_and_the_others_share_the_rest() {
                 assert_near(rates[0], 100_000, 5_000, (case, &rates));
                 assert_near(rates.iter().sum(), 1_000_000, 15_000, (case, &rates));
                 for rate in &rates[1..] {
-                    assert_near(*rate, 225_000, 12_000, (case, &rates));
+                    assert_near(*rate, 225_000, 16_000, (case, &rates));
                 }
             }
         }

@@ -87,6 +87,17 @@ async fn a_newcomer_gets_its_share_and_leaves_it_behind() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_newcomer_does_not_take_the_rest_of_a_window_that_others_spread() {
+    let pacer = direct("fixed-window 100000/s").pacer();
+    let flood = || Flood::new(Kind::TokioWrite, &pacer, 65_536);
+    let mut floods = vec![flood(), flood()];
+    sleep(3_200).await;
+    floods.push(flood());
+    let shares = shares(&floods, 700).await;
+    shares.iter().for_each(|share| assert_near(*share, 23_333, 3_200, &shares));
+}
+
+#[tokio::test(start_paused = true)]
 async fn stuck_adapters_take_nothing_from_a_busy_one() {
     let pacer = direct("100000/s burst 5000").pacer();
     let busy = Flood::new(Kind::TokioWrite, &pacer, 65_536);
