@@ -26,6 +26,9 @@ impl Charge {
 
     /// Trades the charge for one of now, or for a place in the queue under `ticket`.
     pub(crate) fn renew(&mut self, ticket: Ticket) -> Result<(), Decision> {
+        if self.engine.is_fresh(&self.record) {
+            return Ok(());
+        }
         // It queues first, or another call could take what the refund frees.
         let joined =
             self.engine.join_queue((self.record.key, self.record.cost), ticket, u64::MAX)?;

@@ -96,6 +96,24 @@ fn calls_that_a_queue_has_held_back_do_not_bunch_under_the_other_limits() {
     }
 }
 
+#[cfg(feature = "tokio")]
+#[test]
+fn a_queued_call_keeps_its_part_of_a_quota_that_others_overspend() {
+    for text in ["10/d", "fixed-window 10/d", "fixed-window 10/d from-first"] {
+        let rig = Rig::new("leaky-bucket 1/s queue 9");
+        let quota = rig.beside("quota", text);
+        rig.check(0.0, 1).passes();
+        let earlier = quota.acquire(KEY, 5).unwrap();
+        let receipt = acquire_all([quota.limit(KEY), rig.limiter.limit(KEY).queued()], 1).unwrap();
+        let mut wait = crate::task::Task::queued(receipt.wait());
+        rig.at(0.5);
+        earlier.settle(20);
+        rig.at(1.0);
+        assert!(wait.result().is_some_and(|it| it.is_ok()), "{text}");
+        assert_eq!(quota.peek(KEY).used(), 21, "{text}");
+    }
+}
+
 #[test]
 fn racing_groups_leave_only_admitted_calls_charged() {
     for text in bursting() {

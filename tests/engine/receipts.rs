@@ -246,3 +246,25 @@ fn a_from_first_window_opens_at_the_first_call_that_is_not_refunded() {
         rig.check(30.0, 10).must_wait(end - 30.0).leaving(10 - used);
     }
 }
+
+/// Each look at a word reads the clock, so readings measure work.
+#[test]
+fn a_receipt_that_is_alone_takes_a_look_and_two_updates() {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    for text in ["10/min", "fixed-window 10/min", "sliding-counter 10/min"] {
+        let readings = Arc::new(AtomicU64::new(0));
+        let counted = readings.clone();
+        // Relaxed: one thread counts.
+        let clock = dripgate::Clock::from_fn(move || {
+            counted.fetch_add(1, Relaxed);
+            std::time::Duration::ZERO
+        });
+        let limiter = dripgate::Limiter::<str>::builder(text.parse().unwrap()).clock(clock);
+        let limiter = limiter.build().unwrap();
+        limiter.check(KEY).passes();
+        readings.store(0, Relaxed);
+        limiter.acquire(KEY, 5).unwrap().settle(2);
+        assert_eq!((readings.load(Relaxed), limiter.peek(KEY).used()), (3, 3), "{text}");
+    }
+}

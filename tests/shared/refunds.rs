@@ -72,7 +72,7 @@ fn two_processes_never_refund_too_much_and_lose_little() {
         }
         let excess = (sums[0] - sums[1]) as f64 / (25.0 * 400.0);
         println!("{text}, credits {has_credits}: {excess:.1} tokens more in use than is exact");
-        assert!(excess < if text.starts_with("100/") { 30.0 } else { 15.0 }, "{text}: {excess}");
+        assert!(excess < 7.0, "{text}: {excess}");
     }
 }
 

@@ -266,3 +266,24 @@ fn a_refused_check_is_told_to_come_back_after_all_of_its_processs_waiters() {
     host.pass(1);
     assert!(worker.check(KEY).is_allowed());
 }
+
+#[test]
+fn waits_that_race_to_give_up_leave_no_key_overcharged() {
+    let host = Host::new();
+    let workers = [0; 3].map(|_| host.worker("100/min"));
+    let keys: Vec<_> = crate::host::keys(500).collect();
+    keys.iter().for_each(|key| assert!(workers[0].check_n(key, 100).is_allowed()));
+    let together = std::sync::Barrier::new(workers.len());
+    std::thread::scope(|scope| {
+        for worker in &workers {
+            scope.spawn(|| {
+                for key in &keys {
+                    let wait = Task::queued(worker.wait(key, 50));
+                    together.wait();
+                    drop(wait);
+                }
+            });
+        }
+    });
+    keys.iter().for_each(|key| assert_eq!(workers[0].peek(key).used(), 100, "{key}"));
+}

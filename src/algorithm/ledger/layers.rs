@@ -32,6 +32,14 @@ impl Layers {
         self.total - self.loose
     }
 
+    /// Whether a receipt can still get all of `units` back.
+    pub(crate) fn owes(&self, serial: Serial, mut units: i128) -> bool {
+        self.amounts.values_down_from(serial).any(|amount| {
+            units -= amount;
+            units <= 0
+        })
+    }
+
     pub(crate) fn open_receipts(&self) -> usize {
         self.open.len()
     }

@@ -48,6 +48,12 @@ impl<V> SmallMap<V> {
         self.rest.range(key..).next().map(|(found, _)| *found).or(last)
     }
 
+    /// The values of the keys up to `key`, the greatest first.
+    pub(super) fn values_down_from(&self, key: u64) -> impl Iterator<Item = &V> {
+        let last = self.last.iter().filter(move |(last, _)| *last <= key).map(|(_, value)| value);
+        last.chain(self.rest.range(..=key).rev().map(|(_, value)| value))
+    }
+
     pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
         self.rest.values_mut().chain(self.last.as_mut().map(|(_, value)| value))
     }

@@ -11,6 +11,7 @@ use crate::engine::refund::Decrement;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
+use crate::policy::Algorithm;
 use crate::store::table::Change;
 
 impl Engine {
@@ -161,6 +162,26 @@ impl Engine {
             _ => {}
         }
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })
+    }
+
+    /// Whether a receipt's charge counts just as one of now would, so that there is no use renewing it.
+    pub(crate) fn is_fresh(&self, record: &ChargeRecord) -> bool {
+        let ChargeLocation::Layer { serial, time } = record.location else { return false };
+        let is_fresh = |account: &mut Account, wakeups: &mut Wakeups| {
+            let algorithm = record.policy.algorithm();
+            (algorithm.fits_a_word() && algorithm != Algorithm::LeakyBucket).then_some(())?;
+            self.serve(account, wakeups);
+            #[cfg(feature = "shared")]
+            if self.is_shared() {
+                self.read_shared_word(account);
+            }
+            let word = self.on_account_count(account, |count| self.read_word(count))?;
+            Some(match word.plan.is_bucket() {
+                true => account.layers().owes(serial, word.bucket().units(record.cost)),
+                false => word.plan.params.window_of(word.state, word.now) <= time,
+            })
+        };
+        self.with_open_account(record.key.hash, record.salt, is_fresh).flatten().unwrap_or(false)
     }
 
     /// Closes a receipt that has an entry in its count's account, and gives back `tokens` of it.

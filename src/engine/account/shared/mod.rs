@@ -49,6 +49,7 @@ impl Account {
         self.shared().owed_above = last;
         self.shared().exact_above = last;
         self.forget_turns(0);
+        self.kept_until = 0;
     }
 }
 
@@ -108,9 +109,10 @@ impl Engine {
         let (bucket, layers) = (word.bucket(), account.layers());
         layers.remove(refunded.map_or(layers.total(), |tokens| bucket.units(tokens)));
         layers.follow(bucket.weight().into());
+        account.keep_for_gaps(&bucket);
     }
 
-    fn read_shared_word(&self, account: &mut Account) -> Option<Reading> {
+    pub(super) fn read_shared_word(&self, account: &mut Account) -> Option<Reading> {
         let word = self.on_account_count(account, |count| self.read_word(count))?;
         self.follow_shared_word(account, &word, false);
         Some(word)

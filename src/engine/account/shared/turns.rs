@@ -44,6 +44,18 @@ impl SharedAccount {
 }
 
 impl Account {
+    /// Forgets the gaps that the bucket no longer holds, and stays open for the others.
+    pub(super) fn keep_for_gaps(&mut self, bucket: &BucketGauge) {
+        let ends = &mut self.shared().gap_ends;
+        while ends.first().is_some_and(|end| *end <= bucket.minted) {
+            ends.pop_first();
+        }
+        while ends.last().is_some_and(|end| *end >= bucket.full_at) {
+            ends.pop_last();
+        }
+        self.kept_until = ends.last().and_then(|end| bucket.time_at(*end)).unwrap_or(0);
+    }
+
     /// Drops the turns that a bucket which is full at `full_at` cannot hold.
     pub(super) fn forget_turns(&mut self, full_at: u64) {
         let is_lost = |(ticket, turn): (&Ticket, &HeldTurn)| {
@@ -111,18 +123,11 @@ impl Engine {
                 (false, true) => {
                     if word.plan.reads_as(&timeline.plan) {
                         account.shared().gap_ends.insert(gap.end);
+                        account.keep_for_gaps(&word.bucket());
                     }
                     break;
                 }
             }
-        }
-        if let Some(word) = self.read_shared_word(account) {
-            let (bucket, ends) = (word.bucket(), &mut account.shared().gap_ends);
-            while ends.first().is_some_and(|end| *end <= bucket.minted) {
-                ends.pop_first();
-            }
-            ends.split_off(&bucket.full_at);
-            account.kept_until = ends.last().and_then(|end| bucket.time_at(*end)).unwrap_or(0);
         }
     }
 
