@@ -72,7 +72,7 @@ fn two_processes_never_refund_too_much_and_lose_little() {
         }
         let excess = (sums[0] - sums[1]) as f64 / (25.0 * 400.0);
         println!("{text}, credits {has_credits}: {excess:.1} tokens more in use than is exact");
-        assert!(excess < if text.starts_with("100/") { 30.0 } else { 15.0 }, "{text}: {excess}");
+        assert!(excess < 7.0, "{text}: {excess}");
     }
 }
 
@@ -99,4 +99,15 @@ fn a_receipt_that_is_never_closed_pins_no_slot() {
     host.pass(1_000);
     assert!(alive.check(KEY).is_allowed());
     std::mem::forget(held);
+}
+
+#[test]
+fn another_processs_refund_takes_no_more_than_its_own_size_from_ours() {
+    let host = Host::new();
+    let [ours, theirs] = [host.worker("100/min"), host.worker("100/min")];
+    assert!(ours.check_n(KEY, 60).is_allowed());
+    let receipts = [theirs.acquire(KEY, 5).unwrap(), ours.acquire(KEY, 20).unwrap()];
+    host.pass(12_000);
+    receipts.into_iter().for_each(Receipt::refund);
+    assert_eq!(ours.peek(KEY).used(), 40);
 }

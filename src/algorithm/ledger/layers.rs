@@ -27,6 +27,19 @@ impl Layers {
         self.total
     }
 
+    /// The most that the last open receipt can get back.
+    pub(crate) fn refundable(&self) -> i128 {
+        self.total - self.loose
+    }
+
+    /// Whether a receipt can still get all of `units` back.
+    pub(crate) fn owes(&self, serial: Serial, mut units: i128) -> bool {
+        self.amounts.values_down_from(serial).any(|amount| {
+            units -= amount;
+            units <= 0
+        })
+    }
+
     pub(crate) fn open_receipts(&self) -> usize {
         self.open.len()
     }

@@ -23,7 +23,9 @@ impl<V> SmallMap<V> {
     pub(super) fn insert(&mut self, key: u64, value: V) {
         let is_last = self.last.as_ref().is_none_or(|(last, _)| *last < key);
         let lesser = if is_last { self.last.replace((key, value)) } else { Some((key, value)) };
-        self.rest.extend(lesser);
+        if let Some((key, value)) = lesser {
+            self.rest.insert(key, value);
+        }
     }
 
     pub(super) fn remove(&mut self, key: u64) -> Option<V> {
@@ -44,6 +46,12 @@ impl<V> SmallMap<V> {
     pub(super) fn at_least(&self, key: u64) -> Option<u64> {
         let last = self.last.as_ref().map(|(last, _)| *last).filter(|last| *last >= key);
         self.rest.range(key..).next().map(|(found, _)| *found).or(last)
+    }
+
+    /// The values of the keys up to `key`, the greatest first.
+    pub(super) fn values_down_from(&self, key: u64) -> impl Iterator<Item = &V> {
+        let last = self.last.iter().filter(move |(last, _)| *last <= key).map(|(_, value)| value);
+        last.chain(self.rest.range(..=key).rev().map(|(_, value)| value))
     }
 
     pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {

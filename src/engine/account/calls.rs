@@ -7,10 +7,11 @@ use crate::algorithm::{Figures, MaxDelay, Outcome, Request};
 use crate::decision::Decision;
 use crate::engine::decide::{Decided, Effect};
 use crate::engine::record::ChargeLocation;
-use crate::engine::refund::Lowering;
+use crate::engine::refund::Decrement;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
 use crate::engine::word::Stop;
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
+use crate::policy::Algorithm;
 use crate::store::table::Change;
 
 impl Engine {
@@ -23,14 +24,12 @@ impl Engine {
         call: Call,
         wakeups: &mut Wakeups,
     ) -> Result<Decided, Stop> {
-        let decided = self.decide_stored(account.count(plan), call)?;
-        let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
         #[cfg(feature = "shared")]
         if self.is_shared() {
-            self.follow_shared_word(account, &found, false);
-            self.follow_shared_word(account, &before, true);
-            return Ok(decided);
+            return self.decide_shared(account, plan, call);
         }
+        let decided = self.decide_stored(account.count(plan), call)?;
+        let Decided { found, before, after: Some(after), .. } = decided else { return Ok(decided) };
         account.is_flagged = true;
         if plan.is_bucket() {
             let word = self.observe(account, found, wakeups);
@@ -68,10 +67,6 @@ impl Engine {
         mut call: Call,
         wakeups: &mut Wakeups,
     ) -> Result<Admitted, Stop> {
-        #[cfg(feature = "shared")]
-        if self.is_shared() {
-            self.return_spare_turns(account);
-        }
         let had_turns = account.has_turns();
         if account.has_waiters() && !plan.is_bucket() {
             // Read before they are served, or the charge could land after a turn that they missed.
@@ -111,8 +106,16 @@ impl Engine {
         if let Some(refusal) = refusal {
             return Ok(Admitted::uncharged(key, plan, refusal));
         }
-        let decided @ Decided { mut decision, cost, time, before, after, .. } =
+        let Decided { mut decision, cost, time, before, after, .. } =
             self.decide_locked(account, plan, call, wakeups)?;
+        #[cfg(feature = "shared")]
+        if let (Request::Take { least, .. }, Outcome::Limited) = (call.request, decision.outcome())
+            && self.is_shared()
+            && plan.is_bucket()
+            && account.has_waiters()
+        {
+            decision = account.refuse_behind_shared_waiters((&before, least), decision);
+        }
         let mut location = ChargeLocation::Nowhere;
         if call.charges() && cost > 0 && after.is_some() {
             let units = if plan.is_bucket() { before.bucket().units(cost) } else { cost.into() };
@@ -149,25 +152,48 @@ impl Engine {
             } else {
                 None
             };
-            account.note_charge(receipt, &decided);
+            account.note_charge(receipt, time, &before);
         }
-        let is_plain_charge = matches!(call.request, Request::Charge(_));
-        if after.is_some() && account.has_waiters() && (is_plain_charge || plan.is_bucket()) {
-            // They wait for a charge, and the first of them may have a faster rate.
-            self.serve_anew(account, wakeups);
+        match call.request {
+            _ if after.is_none() || !account.has_waiters() => {}
+            Request::Charge(_) => self.reschedule_soon(account, wakeups),
+            // The first waiter may have a faster rate.
+            _ if plan.is_bucket() => self.serve_anew(account, wakeups),
+            _ => {}
         }
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })
+    }
+
+    /// Whether a receipt's charge counts just as one of now would, so that there is no use renewing it.
+    pub(crate) fn is_fresh(&self, record: &ChargeRecord) -> bool {
+        let ChargeLocation::Layer { serial, time } = record.location else { return false };
+        let is_fresh = |account: &mut Account, wakeups: &mut Wakeups| {
+            let algorithm = record.policy.algorithm();
+            (algorithm.fits_a_word() && algorithm != Algorithm::LeakyBucket).then_some(())?;
+            self.serve(account, wakeups);
+            #[cfg(feature = "shared")]
+            if self.is_shared() {
+                self.read_shared_word(account);
+            }
+            let word = self.on_account_count(account, |count| self.read_word(count))?;
+            Some(match word.plan.is_bucket() {
+                true => account.layers().owes(serial, word.bucket().units(record.cost)),
+                false => word.plan.params.window_of(word.state, word.now) <= time,
+            })
+        };
+        self.with_open_account(record.key.hash, record.salt, is_fresh).flatten().unwrap_or(false)
     }
 
     /// Closes a receipt that has an entry in its count's account, and gives back `tokens` of it.
     pub(in crate::engine) fn close_receipt(&self, record: &ChargeRecord, tokens: u64) {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
             match record.location {
+                _ if self.close_only_receipt(account, record, tokens) => {}
                 ChargeLocation::Layer { serial, .. } if tokens == 0 && !account.has_turns() => {
                     account.layers().close(serial);
                     account.opener.kept(serial);
                 }
-                _ => self.lower_in_account(account, Lowering::Refund(record, tokens), wakeups),
+                _ => self.lower_in_account(account, Decrement::Refund(record, tokens), wakeups),
             }
         });
     }
@@ -176,23 +202,23 @@ impl Engine {
     pub(in crate::engine) fn lower_in_account(
         &self,
         account: &mut Account,
-        lowering: Lowering<'_>,
+        decrement: Decrement<'_>,
         wakeups: &mut Wakeups,
     ) {
         #[cfg(feature = "shared")]
         if self.is_shared() {
-            self.lower_shared(account, lowering);
+            self.lower_shared(account, decrement);
             return self.serve_anew(account, wakeups);
         }
         if !account.plan.is_bucket() {
-            self.lower_window(account, lowering);
+            self.lower_window(account, decrement);
             return self.serve_anew(account, wakeups);
         }
         self.serve_after(account, wakeups, |account, bucket, _| {
             let (Some(ledger), Some(bucket)) = (&mut account.ledger, bucket) else { return };
-            let (record, tokens) = match lowering {
-                Lowering::Credit(tokens) => return ledger.credit(tokens, bucket),
-                Lowering::Refund(record, tokens) => (record, tokens),
+            let (record, tokens) = match decrement {
+                Decrement::Credit(tokens) => return ledger.credit(tokens, bucket),
+                Decrement::Refund(record, tokens) => (record, tokens),
             };
             let withdrawn = match record.location {
                 ChargeLocation::Layer { serial, .. } => Withdrawn::Gone(serial),
@@ -212,7 +238,7 @@ impl Engine {
         });
     }
 
-    pub(super) fn lower_window(&self, account: &mut Account, mut lowering: Lowering<'_>) {
+    pub(super) fn lower_window(&self, account: &mut Account, mut decrement: Decrement<'_>) {
         let total = |account: &Account| {
             let peek = Call::with(Effect::Peek, Request::check(0));
             self.on_account_count(account, |count| self.decide_stored(count, peek))
@@ -221,7 +247,7 @@ impl Engine {
         let before = total(account);
         account.layers().follow(before);
         let mut reopens_at = None;
-        if let Lowering::Refund(record, tokens) = &mut lowering
+        if let Decrement::Refund(record, tokens) = &mut decrement
             && let ChargeLocation::Layer { serial, .. } = &record.location
         {
             match *tokens == record.cost {
@@ -230,7 +256,7 @@ impl Engine {
             }
             *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
         }
-        self.on_account_count(account, |count| self.lower_stored(count, lowering));
+        self.on_account_count(account, |count| self.lower_stored(count, decrement));
         if let Some(time) = reopens_at {
             self.on_account_count(account, |count| {
                 self.update_word(count, (0, None), &mut |found| match found.has_recovered() {
@@ -242,9 +268,9 @@ impl Engine {
             });
         }
         let after = total(account);
-        match lowering {
-            Lowering::Credit(_) => account.layers().refill((before - after).max(0)),
-            Lowering::Refund(..) => account.layers().follow(after),
+        match decrement {
+            Decrement::Credit(_) => account.layers().refill((before - after).max(0)),
+            Decrement::Refund(..) => account.layers().follow(after),
         }
     }
 }

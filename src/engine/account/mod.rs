@@ -3,6 +3,7 @@
 
 mod bucket;
 mod calls;
+mod only_receipt;
 mod opener;
 mod queue;
 mod shards;
@@ -12,7 +13,6 @@ mod waiter;
 mod window;
 
 use super::change::Usage;
-use super::decide::Decided;
 use super::plan::NO_ID;
 use super::wait_queue::Wakeups;
 use super::word::{Count, Reading, Stop};
@@ -35,6 +35,8 @@ pub(super) struct Account {
     /// The plan that the count is in, under the limit of the last call or of the first waiter.
     plan: Plan,
     is_flagged: bool,
+    /// Whether its last receipt has cleared the flag, so that it has only to be removed.
+    is_closed: bool,
     /// The time to which the ledger has been played.
     time: u64,
     /// When the key's block ends, as the ledger last saw it. Zero if it had none.
@@ -58,6 +60,7 @@ impl Account {
             hash,
             plan,
             is_flagged,
+            is_closed: false,
             time,
             blocked_until,
             ledger: None,
@@ -87,9 +90,9 @@ impl Account {
     }
 
     /// Notes a charge that has gone into the layers.
-    fn note_charge(&mut self, receipt: Option<Serial>, decided: &Decided) {
+    fn note_charge(&mut self, receipt: Option<Serial>, time: u64, before: &Reading) {
         if self.plan.params.algorithm == Algorithm::FixedWindowFromFirst {
-            self.opener.charged(receipt, decided.time, decided.before.has_recovered());
+            self.opener.charged(receipt, time, before.has_recovered());
         }
     }
 
@@ -149,9 +152,11 @@ impl Engine {
 
     /// Brings the flag and the head's alarm up to date. False if the account is to be closed.
     fn sync_account(&self, account: &mut Account, wakeups: &mut Wakeups) -> bool {
-        if let Some(queue) = &mut account.queue {
+        if account.is_closed {
+            return false;
+        } else if let Some(queue) = &mut account.queue {
             // Whatever let the last head go, the next must know its turn.
-            queue.alert_head(wakeups);
+            queue.alert_front(wakeups);
         }
         if account.plan.lacks_id() && account.is_flagged && !account.has_callers() {
             let word = self.on_account_count(account, |count| self.read_word(count));
@@ -204,7 +209,8 @@ impl Engine {
             {
                 queue.head_alarm = queue.head_alarm.min(self.clock.now() + LONGEST_BLIND_SLEEP);
             }
-            queue.alert_head(wakeups);
+            queue.head_alarm = queue.head_alarm.min(queue.next_forecast.unwrap_or(u64::MAX));
+            queue.alert_front(wakeups);
         }
     }
 
@@ -222,12 +228,23 @@ impl Engine {
 
     /// Finds every waiter's turn anew, and ends the waits that are now late or belong elsewhere.
     fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        account.queue.iter_mut().for_each(|queue| queue.next_forecast = None);
         self.serve_after(account, wakeups, |account, bucket, wakeups| match bucket {
             Some(bucket) => self.forecast_bucket_turns(account, bucket.now(), wakeups),
             // In a shared file, only the head of a bucket's queue has a turn.
             None if account.plan.is_bucket() => {}
             None => self.forecast_window_turns(account, wakeups),
         });
+    }
+
+    /// The same at once in a short queue, and otherwise as soon as that has been paid for.
+    fn reschedule_soon(&self, account: &mut Account, wakeups: &mut Wakeups) {
+        let Some(queue) = &mut account.queue else { return };
+        if queue.may_visit_all(true) {
+            return self.reschedule(account, wakeups);
+        }
+        queue.forecast_soon(self.clock.now());
+        self.serve_anew(account, wakeups);
     }
 
     /// Lets go the key's waiters that are due.
@@ -237,13 +254,7 @@ impl Engine {
 
     /// Looks at the key's waiters after its block has changed.
     pub(super) fn follow_block(&self, hash: u64) {
-        drop(self.each_account_of(hash, |account, wakeups| {
-            match account.queue.as_mut().map(|queue| queue.may_visit_all(true)) {
-                Some(true) => self.reschedule(account, wakeups),
-                Some(false) => self.serve_anew(account, wakeups),
-                None => {}
-            }
-        }));
+        drop(self.each_account_of(hash, |account, wakeups| self.reschedule_soon(account, wakeups)));
     }
 
     /// For before a change, which must not reach back to turns that have come. Dropping the result
