@@ -19,7 +19,7 @@ const HORIZON: u64 = 1 << 62;
 const SHORT_OF_HORIZON: u64 = HORIZON / 8;
 
 /// Units minted by `now`, with their fraction.
-#[inline(always)]
+#[inline]
 fn minted_exactly(params: &Params, now: u64) -> u128 {
     let minted = u128::from(now.saturating_sub(params.origin)) * u128::from(params.scale);
     minted.min(u128::from(HORIZON) << FRACTION)
@@ -81,18 +81,18 @@ impl BucketGauge {
         Self::new(next, 0, until).charged(next.capacity)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_paced(&self) -> bool {
         self.params.algorithm == Algorithm::LeakyBucket
     }
 
-    #[inline(always)]
+    #[inline]
     fn debt(&self) -> u64 {
         self.full_at - self.minted
     }
 
     /// The largest debt that leaves room for `cost`, which is at most the capacity.
-    #[inline(always)]
+    #[inline]
     fn tolerance(&self, cost: u64) -> u64 {
         // It saturates only when one policy's burst is taken in the units of a far slower one.
         (self.params.capacity - cost).saturating_mul(self.params.unit)
@@ -129,12 +129,12 @@ impl BucketGauge {
 }
 
 impl Gauge for BucketGauge {
-    #[inline(always)]
+    #[inline]
     fn capacity(&self) -> u64 {
         self.params.capacity
     }
 
-    #[inline(always)]
+    #[inline]
     fn fits(&self, cost: u64) -> bool {
         self.debt() <= if self.is_paced() { 0 } else { self.tolerance(cost) }
     }
@@ -179,12 +179,12 @@ impl Gauge for BucketGauge {
 }
 
 impl WordGauge for BucketGauge {
-    #[inline(always)]
+    #[inline]
     fn charged(&self, cost: u64) -> u64 {
         self.full_at.saturating_add(cost.saturating_mul(self.params.unit)).min(MAX_STATE)
     }
 
-    #[inline(always)]
+    #[inline]
     fn admitted(&self, cost: u64) -> u64 {
         self.full_at + cost * self.params.unit
     }

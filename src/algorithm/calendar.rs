@@ -10,7 +10,7 @@ use crate::policy::range::CALENDAR_FARTHEST_AHEAD;
 /// The start of 2026. A wall clock that shows less has lost the time, and proves no other wrong.
 const EARLIEST_BELIEVED: u64 = 1_767_225_600 * 1_000_000_000;
 
-#[inline(always)]
+#[inline]
 fn unix_time(unix_offset: u64, now: u64) -> u64 {
     now.saturating_add_signed(wall::skew(unix_offset, now)).min(END_OF_TIME)
 }
@@ -36,7 +36,7 @@ impl Params {
     }
 
     /// The number of the window that holds `now`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn calendar_number(&self, now: u64) -> u64 {
         let unix = unix_time(self.origin, now);
         Calendar::with_id(self.quotient as u16).map_or(0, |calendar| calendar.number_at(unix))
@@ -55,7 +55,7 @@ impl Params {
     }
 
     /// The window that holds a Unix time, if the wall clock shows an earlier one at `now`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn number_if_ahead(&self, unix: u64, now: u64) -> Option<u64> {
         let shown = now.saturating_add_signed(wall::skew(self.origin, now));
         Some(Calendar::with_id(self.quotient as u16).filter(|_| unix > shown)?.number_at(unix))

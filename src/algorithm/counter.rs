@@ -44,23 +44,23 @@ impl CounterGauge {
         Self { params: *params, number, previous, current, left, packed }
     }
 
-    #[inline(always)]
+    #[inline]
     fn last_number(params: &Params) -> u64 {
         (MAX_STATE >> (2 * params.unit)) - 1
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn pack(params: &Params, number: u64, previous: u64, current: u64) -> u64 {
         (number << params.unit | previous) << params.unit | current
     }
 
     /// The previous window's share, times the period.
-    #[inline(always)]
+    #[inline]
     fn fading(&self) -> u128 {
         u128::from(self.previous) * u128::from(self.left)
     }
 
-    #[inline(always)]
+    #[inline]
     fn times_period(&self, count: u64) -> u128 {
         u128::from(count) * u128::from(self.params.scale)
     }
@@ -103,12 +103,12 @@ impl CounterGauge {
 }
 
 impl Gauge for CounterGauge {
-    #[inline(always)]
+    #[inline]
     fn capacity(&self) -> u64 {
         self.params.capacity
     }
 
-    #[inline(always)]
+    #[inline]
     fn fits(&self, cost: u64) -> bool {
         let room = (self.params.capacity - cost).checked_sub(self.current);
         room.is_some_and(|room| self.previous <= room || self.fading() <= self.times_period(room))
@@ -141,13 +141,13 @@ impl Gauge for CounterGauge {
 }
 
 impl WordGauge for CounterGauge {
-    #[inline(always)]
+    #[inline]
     fn charged(&self, cost: u64) -> u64 {
         let current = CountField::of(&self.params).add(self.current, cost);
         Self::pack(&self.params, self.number, self.previous, current)
     }
 
-    #[inline(always)]
+    #[inline]
     fn admitted(&self, cost: u64) -> u64 {
         self.packed + cost
     }

@@ -27,7 +27,7 @@ pub(crate) struct Log {
 
 impl Log {
     /// The part of the log that counts at `now`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn span(&self, params: &Params, now: u64) -> LogGauge<'_> {
         self.span_after(self.expired(params.scale, now), params)
     }
@@ -50,35 +50,35 @@ impl Log {
         Expired { first, before }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn used(&self, expired: Expired) -> u64 {
         self.newest.total.wrapping_sub(expired.before)
     }
 
     /// The span of a log that has just forgotten all that has expired.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unexpired(&self, params: &Params) -> LogGauge<'_> {
         self.span_after(Expired { first: 0, before: self.dropped }, params)
     }
 
-    #[inline(always)]
+    #[inline]
     fn span_after(&self, expired: Expired, params: &Params) -> LogGauge<'_> {
         let used = self.used(expired);
         LogGauge { log: self, period: params.scale, capacity: params.capacity, expired, used }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
 
     /// The entries that there is memory for.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn capacity(&self) -> usize {
         self.entries.capacity()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn latest(&self) -> Option<u64> {
         (self.len() > 0).then_some(self.newest.time)
     }
@@ -92,19 +92,19 @@ impl Log {
         self.entries.resize(entries)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn forget(&mut self, Expired { first, before }: Expired) {
         self.dropped = before;
         self.entries.drop_front(first);
     }
 
     /// Whether a call at `now` takes a new entry. Calls at one instant share one.
-    #[inline(always)]
+    #[inline]
     fn needs_entry(&self, now: u64) -> bool {
         self.newest.time < now || self.len() == 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_room(&self, now: u64) -> bool {
         self.len() < self.capacity() || !self.needs_entry(now)
     }
@@ -215,7 +215,7 @@ impl Log {
         self.newest = last.unwrap_or(LogEntry { time: 0, total: self.dropped });
     }
 
-    #[inline(always)]
+    #[inline]
     fn total_before(&self, index: usize) -> u64 {
         self.entries.get(index.wrapping_sub(1)).map_or(self.dropped, |entry| entry.total)
     }
@@ -270,22 +270,22 @@ pub(crate) struct LogGauge<'a> {
 }
 
 impl Gauge for LogGauge<'_> {
-    #[inline(always)]
+    #[inline]
     fn capacity(&self) -> u64 {
         self.capacity
     }
 
-    #[inline(always)]
+    #[inline]
     fn fits(&self, cost: u64) -> bool {
         self.used <= self.capacity - cost
     }
 
-    #[inline(always)]
+    #[inline]
     fn remaining(&self) -> u64 {
         self.capacity.saturating_sub(self.used)
     }
 
-    #[inline(always)]
+    #[inline]
     fn used(&self) -> u64 {
         self.used
     }
@@ -302,7 +302,7 @@ impl Gauge for LogGauge<'_> {
         Some(entry.time.saturating_add(self.period))
     }
 
-    #[inline(always)]
+    #[inline]
     fn recovered_at(&self) -> Option<u64> {
         Some(self.log.latest().map_or(0, |latest| latest.saturating_add(self.period)))
     }

@@ -51,7 +51,7 @@ impl Params {
         Self { algorithm, origin, scale, unit, capacity: policy.burst(), quotient }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn quotient(algorithm: Algorithm, scale: u64, calendar: u64) -> u64 {
         use Algorithm::{FixedWindow, FixedWindowFromFirst, SlidingCounter};
         match algorithm {
@@ -64,7 +64,7 @@ impl Params {
     }
 
     /// The same layout and rate, under the limit of another policy of the same shape.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn limited_by(self, policy: &Policy) -> Self {
         Self { algorithm: policy.algorithm(), capacity: policy.burst(), ..self }
     }

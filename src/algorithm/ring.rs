@@ -23,12 +23,12 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    #[inline(always)]
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.len as usize
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn capacity(&self) -> usize {
         self.slots.len()
     }
@@ -38,7 +38,7 @@ impl Ring {
     }
 
     /// Where item `index` lies, for an index up to the capacity.
-    #[inline(always)]
+    #[inline]
     fn place(&self, index: usize) -> usize {
         let place = (self.head as usize).wrapping_add(index);
         place.min(place.wrapping_sub(self.capacity()))
@@ -55,7 +55,7 @@ impl Ring {
         self.lowered.as_ref().map_or(0, |tree| prefix_sum(tree, place))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&self, index: usize) -> Option<LogEntry> {
         let place = (index < self.len()).then(|| self.place(index))?;
         let LogEntry { time, total } = *self.slots.get(place)?;
@@ -73,7 +73,7 @@ impl Ring {
     }
 
     /// The caller makes room first.
-    #[inline(always)]
+    #[inline]
     pub(super) fn push(&mut self, entry: LogEntry) {
         debug_assert!(self.len() < self.capacity());
         self.len += 1;
@@ -104,13 +104,13 @@ impl Ring {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn drop_front(&mut self, count: usize) {
         let count = count.min(self.len());
         (self.head, self.len) = (self.place(count) as u32, self.len - count as u32);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn drop_back(&mut self, count: usize) {
         self.len = self.len().saturating_sub(count) as u32;
     }

@@ -14,17 +14,17 @@ pub(super) struct CountField {
 }
 
 impl CountField {
-    #[inline(always)]
+    #[inline]
     pub(super) fn of(params: &Params) -> Self {
         Self { bits: params.unit as u32 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn full(self) -> u64 {
         (1 << self.bits) - 1
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn add(self, count: u64, cost: u64) -> u64 {
         count.saturating_add(cost).min(self.full())
     }
@@ -85,7 +85,7 @@ impl WindowGauge {
         gauge(number, 0, number << params.unit)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn last_number(params: &Params) -> u64 {
         (MAX_STATE >> params.unit) - 1
     }
@@ -128,12 +128,12 @@ impl WindowGauge {
 }
 
 impl Gauge for WindowGauge {
-    #[inline(always)]
+    #[inline]
     fn capacity(&self) -> u64 {
         self.params.capacity
     }
 
-    #[inline(always)]
+    #[inline]
     fn fits(&self, cost: u64) -> bool {
         self.count <= self.params.capacity - cost
     }
@@ -166,12 +166,12 @@ impl Gauge for WindowGauge {
 }
 
 impl WordGauge for WindowGauge {
-    #[inline(always)]
+    #[inline]
     fn charged(&self, cost: u64) -> u64 {
         self.number << self.params.unit | CountField::of(&self.params).add(self.count, cost)
     }
 
-    #[inline(always)]
+    #[inline]
     fn admitted(&self, cost: u64) -> u64 {
         self.packed + cost
     }

@@ -37,7 +37,7 @@ struct Segment {
     intercept: AtomicU64,
 }
 
-#[inline(always)]
+#[inline]
 fn times(ticks: u64, slope: u64) -> u64 {
     ((u128::from(ticks) * u128::from(slope)) >> 64) as u64
 }

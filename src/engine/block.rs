@@ -24,7 +24,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_blocks(&self) -> bool {
         self.slow_path_flags() & HAS_BLOCKS != 0
     }

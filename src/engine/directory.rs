@@ -121,7 +121,7 @@ impl Directory {
         self.listed.get()?.number(listed_as?)
     }
 
-    #[inline(always)]
+    #[inline]
     fn tier(&self, index: u32) -> Option<&TierPlans> {
         self.tiers.get(index)?.get()
     }

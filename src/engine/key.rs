@@ -29,12 +29,12 @@ pub(crate) enum Choice {
 }
 
 impl Key {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(hash: u64, choice: Choice) -> Self {
         Self { hash: hash & KEY_MASK, choice }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn own(hash: u64) -> Self {
         Self::new(hash, Choice::Own)
     }

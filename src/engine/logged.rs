@@ -20,7 +20,7 @@ pub(super) struct Logged {
 }
 
 impl Engine {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new_log(&self, plan: &Plan, hash: u64) -> NewLog {
         let Plan { params: Params { scale: period, capacity: count, .. }, owner, pool, .. } = *plan;
         let (key, settings) = (plan.slot_key(hash), self.store.pool(pool).settings);

@@ -103,7 +103,7 @@ impl Settings {
     }
 
     /// For the limiter's own policy, which is tier 0, or for one that comes with a call.
-    #[inline(always)]
+    #[inline]
     fn owner(&self, tier: u32) -> Owner {
         Owner { tier, is_separate: false, evicts: self.when_full == WhenFull::EvictLeastUsed }
     }
@@ -206,7 +206,7 @@ impl Engine {
     }
 
     /// Whether its counts are in a file that other processes use.
-    #[inline(always)]
+    #[inline]
     fn is_shared(&self) -> bool {
         #[cfg(feature = "shared")]
         return self.shared.is_some();
@@ -242,19 +242,19 @@ impl Engine {
         self.settings.block_when_limited
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn clock(&self) -> &Clock {
         &self.clock
     }
 
-    #[inline(always)]
+    #[inline]
     fn version(&self) -> u64 {
         // Acquire: shows the plans that this version put in force.
         self.version.load(Ordering::Acquire)
     }
 
     /// Whether all that was loaded since `version` belongs to it (P1).
-    #[inline(always)]
+    #[inline]
     fn is_current(&self, version: u64) -> bool {
         // Acquire: if a load saw a rewritten plan, the load below sees a newer version.
         fence(Ordering::Acquire);
@@ -269,14 +269,14 @@ impl Engine {
         fence(Ordering::SeqCst);
     }
 
-    #[inline(always)]
+    #[inline]
     fn slow_path_flags(&self) -> u64 {
         // Acquire: shows the table of blocks.
         self.slow_path_flags.load(Ordering::Acquire)
     }
 
     /// The owner of a policy that comes with a call.
-    #[inline(always)]
+    #[inline]
     fn owner_of_calls(&self) -> Owner {
         self.settings.owner(NO_TIER)
     }

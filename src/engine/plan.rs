@@ -30,7 +30,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// What the store knows the key's count by.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn slot_key(&self, hash: u64) -> u64 {
         (hash ^ self.salt) & KEY_MASK
     }
@@ -73,7 +73,7 @@ impl Plan {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn mix(state: u64, word: u64) -> u64 {
     let product = u128::from(state ^ word ^ 0x243F_6A88_85A3_08D3) * 0x9E37_79B9_7F4A_7C15;
     product as u64 ^ (product >> 64) as u64
@@ -102,18 +102,18 @@ pub(crate) fn salt_of_shape(policy: &Policy) -> u64 {
 pub(super) struct PlanCell([AtomicU64; 12]);
 
 impl PlanCell {
-    #[inline(always)]
+    #[inline]
     fn word(&self, index: usize) -> u64 {
         self.0[index].load(Ordering::Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn head(&self) -> PlanHeader {
         PlanHeader(self.word(0))
     }
 
     /// `algorithm` decides as the plan's does. As a constant, it spares a check the others.
-    #[inline(always)]
+    #[inline]
     pub(super) fn params(&self, algorithm: Algorithm) -> Params {
         let (origin, scale, unit, capacity) =
             (self.word(1), self.word(2), self.word(3), self.word(4));
@@ -121,22 +121,22 @@ impl PlanCell {
         Params { algorithm, origin, scale, unit, capacity, quotient }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn salt(&self) -> u64 {
         self.word(6)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn block_when_limited(&self) -> u64 {
         self.word(7)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn policy(&self) -> Policy {
         Policy::from_words([self.word(8), self.word(9), self.word(10), self.word(4)])
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn owner(&self) -> Owner {
         let head = self.head();
         Owner { tier: self.word(11) as u32, is_separate: head.flag(0), evicts: head.evicts() }
@@ -182,17 +182,17 @@ impl PlanCell {
 pub(super) struct PlanHeader(u64);
 
 impl PlanHeader {
-    #[inline(always)]
+    #[inline]
     pub(super) fn algorithm(self) -> Algorithm {
         Algorithm::from_code(self.0 >> 16 & 0xFF)
     }
 
-    #[inline(always)]
+    #[inline]
     fn flag(self, number: u32) -> bool {
         self.0 >> (24 + number) & 1 == 1
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn evicts(self) -> bool {
         self.flag(1)
     }
@@ -203,12 +203,12 @@ impl PlanHeader {
         self.flag(3)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn id(self) -> Id {
         self.0 as Id
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn pool(self) -> u32 {
         (self.0 >> 32) as u32
     }
@@ -223,7 +223,7 @@ pub(crate) struct LivePlan {
 }
 
 impl LivePlan {
-    #[inline(always)]
+    #[inline]
     pub(super) fn cell(&self) -> &PlanCell {
         // Acquire: shows what the cell holds.
         &self.cells[self.in_use.load(Ordering::Acquire) as usize % 2]

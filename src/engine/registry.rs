@@ -71,7 +71,7 @@ pub(super) fn layout_of(policy: &Policy, owner: Owner) -> [u64; 4] {
     [code, rate, period, u64::from(tier) << 2 | u64::from(is_separate) << 1 | u64::from(evicts)]
 }
 
-#[inline(always)]
+#[inline]
 fn index_key([code, rate, period, owner]: [u64; 4]) -> u64 {
     mix(mix(code << 40 ^ owner, rate), period)
 }

@@ -25,7 +25,7 @@ impl Watermark {
         Self { file: Some(file), ..Self::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn word(&self) -> &AtomicU64 {
         #[cfg(feature = "shared")]
         if let Some(file) = &self.file {
@@ -67,7 +67,7 @@ impl Watermark {
     }
 
     /// The state of a key that has no word. Like any other, it moves on to a later window.
-    #[inline(always)]
+    #[inline]
     pub(super) fn new_state(&self, _params: &Params, _now: u64) -> u64 {
         #[cfg(feature = "calendar")]
         if _params.algorithm.is_calendar() {

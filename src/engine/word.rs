@@ -156,7 +156,7 @@ impl<const IS_TOKEN_BUCKET: bool> Caller for Updater<'_, IS_TOKEN_BUCKET> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn evicts_for(&self) -> Option<u64> {
         self.evicts.then(|| self.weight_of_cost(self.cost))
     }
@@ -171,7 +171,7 @@ impl<const IS_TOKEN_BUCKET: bool> Caller for Updater<'_, IS_TOKEN_BUCKET> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_current(&self) -> bool {
         self.engine.is_current(self.version)
     }

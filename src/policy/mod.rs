@@ -44,7 +44,7 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// The inverse of `as u64`. A match, which the compiler turns into no work at all.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn from_code(code: u64) -> Self {
         match code {
             0 => Self::TokenBucket,
@@ -61,7 +61,7 @@ impl Algorithm {
     }
 
     /// A constant `false` in a build that has no calendars.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_calendar(self) -> bool {
         cfg!(feature = "calendar") && self == Self::CalendarWindow
     }

@@ -86,7 +86,7 @@ fn check_bucket(policy: &Policy) -> Result<(), String> {
 }
 
 /// The step by which a window's start is numbered.
-#[inline(always)]
+#[inline]
 pub(crate) fn window_tick(algorithm: Algorithm, period_ns: u64) -> u64 {
     if algorithm == Algorithm::FixedWindowFromFirst { MILLISECOND } else { period_ns.max(1) }
 }

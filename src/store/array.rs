@@ -102,7 +102,7 @@ mod imp {
     impl<T> Deref for Array<T> {
         type Target = [T];
 
-        #[inline(always)]
+        #[inline]
         fn deref(&self) -> &[T] {
             // SAFETY: the backing keeps the aligned memory alive, and any bits are a `T`.
             unsafe { self.items.as_ref() }

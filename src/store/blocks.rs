@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind};
 pub(crate) struct Blocks(pub Pool);
 
 impl Blocks {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn table(&self) -> Option<&Table> {
         self.0.table()
     }

@@ -73,7 +73,7 @@ impl Pool {
         Self { table: OnceBox::new(), settings, label: TableLabel::default(), precedence }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn table(&self) -> Option<&Table> {
         self.table.get()
     }
@@ -107,12 +107,12 @@ impl Store {
     }
 
     /// Whether a key can be in another pool than its plan's.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_several_pools(&self) -> bool {
         self.others.is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pool(&self, index: u32) -> &Pool {
         let other = || self.others.as_ref()?.get(index.checked_sub(1)?)?.get();
         other().unwrap_or(&self.first)
@@ -164,13 +164,13 @@ impl Store {
 }
 
 /// A hash for hashbrown, which reads bits that a key lacks.
-#[inline(always)]
+#[inline]
 pub(crate) fn spread(key: u64) -> u64 {
     key ^ key << 24
 }
 
 /// One of `shards`, by bits that hashbrown does not read.
-#[inline(always)]
+#[inline]
 pub(crate) fn shard_of(key: u64, shards: usize) -> usize {
     (usize::from((key >> 17) as u16) * shards) >> 16
 }

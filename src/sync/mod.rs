@@ -33,7 +33,7 @@ pub(crate) use std::sync::{Mutex, MutexGuard, atomic::fence};
 pub(crate) use {pair::AtomicPair, std::sync::atomic::AtomicPtr, std::sync::atomic::AtomicU64};
 
 /// A `SeqCst` fence after a read-modify-write. On x86 that instruction has been one already.
-#[inline(always)]
+#[inline]
 pub(crate) fn fence_after_write() {
     if cfg!(all(target_arch = "x86_64", not(dripgate_loom))) {
         std::sync::atomic::compiler_fence(Ordering::SeqCst);

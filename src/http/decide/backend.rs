@@ -100,7 +100,7 @@ pub struct LocalKey<'a> {
 }
 
 impl<'a> LocalKey<'a> {
-    #[inline(always)]
+    #[inline]
     pub(in crate::http) fn status(self, decision: Decision) -> LimitStatus<'a> {
         let (name, tier) = (self.engine.name().into(), self.engine.tier(self.key).map(Cow::from));
         LimitStatus { name, tier, policy: shown_by(self.engine, self.key), decision }

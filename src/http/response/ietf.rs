@@ -242,7 +242,7 @@ pub(in crate::http) fn drop_refills_after(retry_after: u64, field: &mut HeaderVa
     }
 }
 
-#[inline(always)]
+#[inline]
 fn push_parameter(text: &mut Vec<u8>, label: &[u8; 3], value: u64) {
     text.extend_from_slice(label);
     text.extend_from_slice(itoa::Buffer::new().format(value.min(LARGEST_INTEGER)).as_bytes());

@@ -44,7 +44,7 @@ pub(crate) struct PermitsRequest {
 }
 
 /// The word with `weight` more in it, if that is within `limit` and nobody is waiting.
-#[inline(always)]
+#[inline]
 pub(super) fn entered(word: u64, weight: u64, limit: u64) -> Option<u64> {
     word.checked_add(weight).filter(|sum| *sum <= limit.min(MOST))
 }
@@ -76,13 +76,13 @@ impl Semaphores {
         Ok(semaphores)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn limit(&self) -> u64 {
         // Acquire: a word that is loaded next is no older than this limit.
         self.limit.load(Ordering::Acquire)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn limit_of(&self, request: &PermitsRequest) -> u64 {
         request.limit.unwrap_or_else(|| self.limit())
     }

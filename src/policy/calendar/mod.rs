@@ -31,7 +31,7 @@ impl Calendar {
         Self { unit, zone, starts: Default::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn with_id(id: u16) -> Option<&'static Self> {
         registry::get(id)
     }
@@ -55,7 +55,7 @@ impl Calendar {
     }
 
     /// The window that holds this Unix time.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn number_at(&self, time: u64) -> u64 {
         let [(number, start), (next, end)] = [0, 1].map(|index| self.cached(index));
         if next == number + 1 && (start..end).contains(&time) { number } else { self.look_up(time) }
@@ -79,7 +79,7 @@ impl Calendar {
         self.start_of(number + 1).saturating_sub(start)
     }
 
-    #[inline(always)]
+    #[inline]
     fn cached(&self, index: usize) -> (u64, u64) {
         let word = self.starts[index].load(Relaxed);
         (word >> TIME_BITS, (word % (1 << TIME_BITS)).wrapping_mul(SECOND))

@@ -19,7 +19,7 @@ type Zone = Box<[Calendar]>;
 
 static ZONES: [OnceLock<Zone>; SLOTS] = [const { OnceLock::new() }; SLOTS];
 
-#[inline(always)]
+#[inline]
 pub(super) fn get(id: u16) -> Option<&'static Calendar> {
     let (slot, position) = (usize::from(id >> UNIT_BITS), usize::from(id) % (1 << UNIT_BITS));
     ZONES[slot].get()?.get(position.wrapping_sub(1))

@@ -31,7 +31,7 @@ pub(crate) struct KeyLog {
 
 impl KeyLog {
     /// Drops the `expired` entries, and says whether a call can be recorded in the memory there is.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_ready(&mut self, expired: Expired, now: u64) -> bool {
         self.log.forget(expired);
         let is_oversized = self.log.capacity() > SMALL_LOG && self.fitting_size().is_some();
@@ -39,7 +39,7 @@ impl KeyLog {
     }
 
     /// A smaller size, once three quarters of the memory are idle.
-    #[inline(always)]
+    #[inline]
     fn fitting_size(&self) -> Option<usize> {
         Some(2 * self.log.len() + FEWEST_ENTRIES).filter(|size| 2 * size <= self.log.capacity())
     }

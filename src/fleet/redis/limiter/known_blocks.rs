@@ -35,12 +35,12 @@ impl KnownBlocks {
     }
 
     /// Whether any key may be blocked. One load, until the limiter has met a block.
-    #[inline(always)]
+    #[inline]
     pub(super) fn any(&self) -> bool {
         self.is_ahead(&self.latest_end)
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_ahead(&self, time: &AtomicU64) -> bool {
         let time = time.load(Ordering::Relaxed);
         time > 0 && self.clock.now() < time

@@ -37,7 +37,7 @@ pub(super) struct Stock {
 
 impl Stock {
     /// Nothing if the word has lapsed.
-    #[inline(always)]
+    #[inline]
     fn read(word: u64, now: u64) -> Self {
         let until = word >> AMOUNT_BITS << TICK_BITS;
         if now < until { Self { amount: word & MOST_STOCK, until } } else { Self::default() }
@@ -66,7 +66,7 @@ impl Usage {
         Self((used.min(WordTable::LARGEST >> (bits + 1)) << bits | time) << 1 | u64::from(is_large))
     }
 
-    #[inline(always)]
+    #[inline]
     fn used(self) -> u64 {
         self.0 >> (Self::LAYOUTS[self.0 as usize & 1].0 + 1)
     }
@@ -100,7 +100,7 @@ impl Leases {
         self.hasher.hash_one(plan)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn lease(&self, hash: u64, salt: u64) -> Lease<'_> {
         Lease { leases: self, hash, salt }
     }
@@ -120,7 +120,7 @@ impl Lease<'_> {
         self.leases.clock.now_unfenced().saturating_sub(self.leases.origin)
     }
 
-    #[inline(always)]
+    #[inline]
     fn own_hash(self) -> u64 {
         self.hash ^ self.salt
     }
@@ -135,7 +135,7 @@ impl Lease<'_> {
         self.leases.fetch_locks.of(self.own_hash())
     }
 
-    #[inline(always)]
+    #[inline]
     fn read(self, hash: u64, now: u64) -> Stock {
         Stock::read(self.leases.stocks.get(hash), now)
     }
@@ -157,7 +157,7 @@ impl Lease<'_> {
     }
 
     /// The figures of a key that has `remaining` in stock, which the server counts as used.
-    #[inline(always)]
+    #[inline]
     pub(super) fn figures(self, limit: u64, remaining: u64) -> Figures {
         let told = Usage(self.leases.usage.get(self.own_hash())).used();
         Figures { limit, used: told.saturating_sub(remaining), remaining, ..Figures::default() }

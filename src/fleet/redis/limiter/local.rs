@@ -203,7 +203,7 @@ impl WordTable {
         Table::new(Size::new(max_keys)).map(Self)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&self, hash: u64) -> u64 {
         self.0.number(Key::own(hash).hash).unwrap_or(0)
     }
