@@ -33,6 +33,14 @@ fn main() -> Result<(), Box<dyn Error>> {
             limiter.block_for(&KEYS, Duration::from_secs(1))?;
             run(calls, true, |key| limiter.check(key).is_allowed());
         }
+        "once-blocked" => {
+            // Enough to have used every slot of the table of blocks.
+            for key in KEYS..10_000 {
+                limiter.block_for(&key, Duration::from_secs(1))?;
+                limiter.unblock(&key);
+            }
+            run(calls, true, |key| limiter.check(key).is_allowed());
+        }
         "tiers" => {
             let builder = TieredLimiter::<u64>::builder(Tiers::new("free", policy));
             let limiter = builder.clock(ManualClock::new()).build()?;

@@ -129,6 +129,8 @@ without 'the flag that sends checks to the blocks' blocks::the_first_block_races
     'HAS_BLOCKS' '0' 'self.slow_path_flags.fetch_or('
 without 'a second look at a block that has run out' blocks::a_block_is_extended_as_it_runs_out \
     engine/block.rs '*latest != end' 'false'
+without "the mark of a block's home bucket (T3)" blocks::a_block_past_its_home_holds_while_a_neighbour_is_lifted \
+    store/table/level.rs 'self.read_mark(self.home(key) / 2)' '0u64' 'fn lacks_at_home('
 without 'one start for a block' blocks::one_of_two_refusals_starts_the_block store/blocks.rs \
     'known <= start' 'true'
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::key::Chosen;
 use super::plan::{NO_ID, PlanCell};
 use super::word::{Count, HAS_ACCOUNT, Updater};
-use super::{Call, Choice, Engine, HAS_BLOCKS, HAS_LOCAL_ACCOUNTS, Key, ONE_EXPIRING};
+use super::{Call, Choice, Engine, HAS_BLOCKS, Key, ONE_EXPIRING, ONE_LOCAL_ACCOUNT};
 use crate::algorithm::{
     Gauge, Outcome, Params, Request, WordGauge, grant, per_algorithm, with_gauge,
 };
@@ -148,17 +148,21 @@ impl Engine {
     /// The first way, under any plan.
     #[inline(never)]
     fn check_any(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        if self.may_take_fast_path(key.hash) {
-            let Some((table, target)) = self.target_of(&key.choice) else {
-                return self.check_without_word(key, cost, at);
-            };
-            self.follow_growth(table, target.cell.head().pool());
-            let attempted = self.attempt(table.latest(), &target, key.hash, cost, Time::of(at));
-            if let Some(decision) = attempted {
-                return decision;
-            }
+        let slow_path_flags = self.slow_path_flags();
+        if slow_path_flags & HAS_BLOCKS != 0 && self.is_blocked_at(key.hash, at)
+            || slow_path_flags % ONE_EXPIRING >= ONE_LOCAL_ACCOUNT
+                && self.has_local_account(key.hash)
+        {
+            return self.check_generally(key, cost, at);
+        } else if slow_path_flags >= ONE_EXPIRING {
+            self.close_expired_accounts();
         }
-        self.check_anywhere(key, cost, at)
+        let Some((table, target)) = self.target_of(&key.choice) else {
+            return self.check_without_word(key, cost, at);
+        };
+        self.follow_growth(table);
+        self.attempt(table.latest(), &target, key.hash, cost, Time::of(at))
+            .unwrap_or_else(|| self.check_anywhere(key, cost, at))
     }
 
     /// What a check would be told, if the key is at home and in the caller's own plan.
@@ -275,21 +279,13 @@ impl Engine {
         target.cell.block_when_limited() == 0 && self.is_current(target.version)
     }
 
-    /// The second way, under any plan.
+    /// The second way, for a key that has been found not to be blocked.
     #[inline(never)]
     fn check_anywhere(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        let slow_path_flags = self.slow_path_flags();
-        if slow_path_flags & HAS_BLOCKS != 0 && self.is_blocked_at(key.hash, at)
-            || slow_path_flags & HAS_LOCAL_ACCOUNTS != 0 && self.has_local_account(key.hash)
-        {
-            return self.check_generally(key, cost, at);
-        } else if slow_path_flags >= ONE_EXPIRING {
-            self.close_expired_accounts();
-        }
         let Some((table, target)) = self.target_of(&key.choice) else {
             return self.check_without_word(key, cost, at);
         };
-        self.follow_growth(table, target.cell.head().pool());
+        self.follow_growth(table);
         if target.algorithm().is_token_bucket() {
             match self.search_and_check::<true>(table, &target, key.hash, cost, at) {
                 Some(Some(decision)) => return decision,
@@ -371,7 +367,6 @@ impl Engine {
         Some(updated.ok().flatten().map(decision))
     }
 
-    /// For a key that has been found not to be blocked.
     #[inline(never)]
     fn check_without_word(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
         let (plan, call) = (self.read_plan(key), Call { at, ..Call::new(Request::check(cost)) });

@@ -46,17 +46,20 @@ impl Engine {
             // Release: pairs with `DefaultPlan::version`.
             copy.version.store(version, Ordering::Release);
             if let Some(table) = self.store.pool(plan.pool).table() {
-                self.follow_growth(table, plan.pool);
+                self.follow_growth(table);
             }
         }
     }
 
-    /// Sends checks to the latest level of a pool's table, if the default plan uses that pool.
+    /// Sends checks to the table's latest level, if the default plan keeps its keys there.
     #[inline]
-    pub(super) fn follow_growth(&self, table: &Table, pool: u32) {
+    pub(super) fn follow_growth(&self, table: &Table) {
         let (copy, latest) = (&self.default_plan, std::ptr::from_ref(table.latest()).cast_mut());
+        let is_default = |it: &Table| std::ptr::eq(it, table);
         // Relaxed: it is only compared. Release: pairs with `DefaultPlan::level`.
-        if copy.level.load(Ordering::Relaxed) != latest && copy.cell.head().pool() == pool {
+        if copy.level.load(Ordering::Relaxed) != latest
+            && self.store.pool(copy.cell.head().pool()).table().is_some_and(is_default)
+        {
             copy.level.store(latest, Ordering::Release);
         }
     }

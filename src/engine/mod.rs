@@ -116,10 +116,10 @@ impl Settings {
 
 /// The bit of `Engine::slow_path_flags` that says that the limiter has blocks.
 const HAS_BLOCKS: u64 = 1;
-/// The bit that says that keys may have accounts which their slots do not show, as in a shared file.
-const HAS_LOCAL_ACCOUNTS: u64 = 2;
+/// The next 31 bits count the accounts that their slots do not show, as in a shared file.
+const ONE_LOCAL_ACCOUNT: u64 = 2;
 /// The rest counts the accounts that only time will close.
-const ONE_EXPIRING: u64 = 4;
+const ONE_EXPIRING: u64 = 1 << 32;
 
 /// In this order, all that a check reads lies well past the engine's reference count.
 #[repr(C)]

@@ -11,6 +11,9 @@ pub(crate) mod memory;
 mod shared;
 pub(crate) mod table;
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
 use once_cell::race::OnceBox;
 
 use crate::error::{Error, ErrorKind};
@@ -89,6 +92,8 @@ pub(crate) struct Store {
     pub first: Pool,
     /// A tiered limiter's pools, from 1 up.
     others: Option<Box<Segments<OnceBox<Pool>, 8>>>,
+    /// The highest index among them. Relaxed: it rises before that pool is published.
+    last_pool: AtomicU32,
     /// Allocated by the first call under a sliding log.
     logs: OnceBox<LogStore>,
     #[cfg(feature = "shared")]
@@ -100,6 +105,7 @@ impl Store {
         Self {
             first,
             others: has_several_pools.then(Box::default),
+            last_pool: AtomicU32::new(0),
             logs: OnceBox::new(),
             #[cfg(feature = "shared")]
             attachment: None,
@@ -114,17 +120,22 @@ impl Store {
 
     #[inline]
     pub(crate) fn pool(&self, index: u32) -> &Pool {
-        let other = || self.others.as_ref()?.get(index.checked_sub(1)?)?.get();
-        other().unwrap_or(&self.first)
+        self.other_pool(index).unwrap_or(&self.first)
+    }
+
+    #[inline(always)]
+    fn other_pool(&self, index: u32) -> Option<&Pool> {
+        self.others.as_ref()?.get(index.checked_sub(1)?)?.get()
     }
 
     /// Each with its index.
     pub(crate) fn pools(&self) -> impl Iterator<Item = (u32, &Pool)> {
         #[cfg(feature = "shared")]
         self.attach_new_tables();
-        let others = (1..).zip(self.others.iter().flat_map(|all| all.iter()));
-        let others = others.filter_map(|(index, pool)| Some((index, pool.get()?)));
-        std::iter::once((0, &self.first)).chain(others)
+        (0..self.last_pool.load(Relaxed) + 1).filter_map(|index| match index {
+            0 => Some((0, &self.first)),
+            _ => Some((index, self.other_pool(index)?)),
+        })
     }
 
     /// The index of a pool for a tier: a spare one of its size if there is any. One thread at a time
@@ -143,6 +154,7 @@ impl Store {
     #[cfg(any(feature = "tiers", feature = "shared"))]
     fn put_pool(&self, index: u32, pool: Pool) {
         if let Some(place) = self.others.as_ref().and_then(|all| all.get_or_allocate(index - 1)) {
+            self.last_pool.fetch_max(index, Relaxed);
             place.get_or_init(|| pool.into());
         }
     }

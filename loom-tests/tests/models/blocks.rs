@@ -41,6 +41,28 @@ fn two_blocks_leave_the_longer() {
 }
 
 #[test]
+fn a_block_past_its_home_holds_while_a_neighbour_is_lifted() {
+    Race::under("1/min burst 3")
+        .with_stale_values(Some(1))
+        .before(&[Check(KEY, 1), Block(0, 600), Block(OTHER, 600), Block(KEY, 600)])
+        .thread(&[Unblock(OTHER)])
+        .thread(&[Check(KEY, 1)])
+        .must_give(&[Done, Blocked(600)]);
+}
+
+/// The second thread can put the old level back as the latest, after the key's block is in the new.
+#[test]
+fn a_block_holds_while_its_table_grows() {
+    Race::under("1/min burst 3")
+        .growing_from(&[KEY])
+        .with_stale_values(None)
+        .before(&[Block(0, 600), Block(5, 600)])
+        .thread(&[Block(OTHER, 600), Block(KEY, 600), Check(KEY, 1)])
+        .thread(&[Block(6, 600)])
+        .must_give(&[Done, Done, Blocked(600), Done]);
+}
+
+#[test]
 fn one_of_two_refusals_starts_the_block() {
     Race::under("1/min")
         .with_stale_values(Some(1))

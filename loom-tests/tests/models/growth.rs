@@ -1,7 +1,7 @@
 //! Calls racing the move to a larger level (G1 to G4). A key's number says where its home is.
 
 use crate::race::Race;
-use crate::world::Answer::{Keys, Used};
+use crate::world::Answer::{Admitted, Keys, Limited, Used};
 use crate::world::Call::*;
 use crate::world::{KEY, OTHER};
 
@@ -15,8 +15,8 @@ fn first_move(neighbour: u64) -> Race {
 fn a_charge_races_a_move() {
     first_move(5)
         .thread(&[Check(KEY, 2), Check(KEY, 2)])
-        .after(&[Peek(KEY), Peek(OTHER), CountKeys])
-        .must_be_serializable();
+        .after(&[Usage(KEY), Usage(OTHER), CountKeys])
+        .must_give(&[Admitted, Admitted, Limited(60), Used(3), Used(1), Keys(3)]);
 }
 
 #[test]

@@ -130,9 +130,9 @@ fn a_key_is_assigned_as_the_default_changes() {
         .before(&[Check(KEY, 1)])
         .thread(&[Update(&[Assign(KEY, DEFAULT), SetDefault("closed")])])
         // Unlike a check, this call looks its plan up only once.
-        .thread(&[Acquire(KEY, 1)])
+        .thread(&[Charge(KEY, 1)])
         .with_stale_values(None)
-        .must_give(&[Done, Done]);
+        .must_give(&[Done, Admitted]);
 }
 
 /// The key never has the policy that takes the place of its own.

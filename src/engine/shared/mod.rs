@@ -15,7 +15,7 @@ use super::decide::Effect;
 use super::plan::NO_ID;
 use super::registry::PlanSettings;
 use super::word::Count;
-use super::{Call, Engine, HAS_LOCAL_ACCOUNTS, Key, Plan, Settings, Watermark};
+use super::{Call, Engine, Key, ONE_LOCAL_ACCOUNT, Plan, Settings, Watermark};
 use crate::algorithm::Request;
 use crate::clock::{Clock, nanos};
 use crate::error::{Error, ErrorKind};
@@ -115,10 +115,9 @@ impl Engine {
     /// Counts an account of the key that opens, or with -1 one that closes.
     pub(super) fn count_account(&self, hash: u64, change: i64) {
         let Some(shared) = &self.shared else { return };
-        if self.slow_path_flags() & HAS_LOCAL_ACCOUNTS == 0 {
-            // Relaxed: a check that misses the account is like one from another process.
-            self.slow_path_flags.fetch_or(HAS_LOCAL_ACCOUNTS, Ordering::Relaxed);
-        }
+        // Relaxed: a check that misses the account is like one from another process.
+        let counted = ONE_LOCAL_ACCOUNT.wrapping_mul(change as u64);
+        self.slow_path_flags.fetch_add(counted, Ordering::Relaxed);
         let next = |accounts: u64| Some(accounts.saturating_add_signed(change));
         shared.accounts.update_number(hash, |accounts| accounts == 0, next);
     }
@@ -148,7 +147,9 @@ impl Engine {
             Some(engine.registry.record(id)?.load(0))
         };
         if let Some(plan) = own() {
+            engine.next_version();
             engine.own.set(&plan);
+            engine.renew_default_plan();
         }
         Ok(engine)
     }

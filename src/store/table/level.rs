@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 
 use super::size::Size;
-use super::slot::{Id, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
+use super::slot::{Id, LINE_SLOTS, Line, Slot, Snapshot, TAG_KEY_BITS, Tag};
 use crate::store::array::Array;
 use crate::store::memory::Memory;
 use crate::sync::{AtomicU64, Ordering, hint};
@@ -195,6 +195,21 @@ impl Level {
         hint::rarely();
         let (seen, tag) = (self.home_lines(0)[0].0[0].read_halves(), Tag::new(key, id));
         (seen.tag == tag).then_some(Snapshot { tag, ..seen })
+    }
+
+    /// Whether the key is neither in its home bucket nor past it, nor in a later level.
+    #[inline(always)]
+    pub(super) fn lacks_at_home(&self, key: u64) -> bool {
+        let [home, other] = self.home_lines(key);
+        // No key lies past a slot that has never been used (T2), and a frozen one does not look so.
+        if home.has_unused() {
+            return !home.has(key, LINE_SLOTS - 1);
+        }
+        // A table whose keys come and go ends up without such slots. A key can be further on, or in
+        // the next level, only if the mark says so (T3, G3).
+        !home.has(key, LINE_SLOTS)
+            && !other.has(key, LINE_SLOTS)
+            && self.read_mark(self.home(key) / 2).is_multiple_of(1 << MARK_BITS)
     }
 
     /// Looks along the key's path, past the slot `skipped`. A slot never moves within a level, so a

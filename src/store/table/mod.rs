@@ -208,11 +208,11 @@ impl Table {
         hint::prefetch(self.latest().home_lines(key)[0]);
     }
 
-    /// Whether one line shows that the key has no entry, as it does for most absent keys.
+    /// Whether its home bucket shows that the key has no entry, as it does for most absent keys.
     #[inline(always)]
     pub(crate) fn surely_lacks(&self, key: u64) -> bool {
         let level = self.latest();
-        level.is_migrated() && level.home_lines(key)[0].ends_path_of(key)
+        level.is_migrated() && level.lacks_at_home(key)
     }
 
     /// The key's entry.

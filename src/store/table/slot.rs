@@ -127,11 +127,14 @@ impl Line {
             .fold(last, |found, slot| select_unpredictable(wanted(slot.tag()), slot, found))
     }
 
-    /// Whether the key is in none of its slots, and the last has never been used (T2).
+    /// Whether any of its first `slots` is the key's.
     #[inline(always)]
-    pub(super) fn ends_path_of(&self, key: u64) -> bool {
-        let [others @ .., _] = &self.0;
-        self.has_unused() && !others.iter().any(|slot| slot.tag().is_for(key))
+    pub(super) fn has(&self, key: u64, slots: usize) -> bool {
+        let mut has = false;
+        for slot in &self.0[..slots] {
+            has = has || slot.tag().is_for(key);
+        }
+        has
     }
 
     /// Each is loaded once, so that no slot is both missed as a key's and passed as used.
