@@ -154,7 +154,9 @@ impl Engine {
     fn sync_account(&self, account: &mut Account, wakeups: &mut Wakeups) -> bool {
         if account.is_closed {
             return false;
-        } else if let Some(queue) = &mut account.queue {
+        }
+        account.queue.take_if(|queue| queue.waiters.len() == 0);
+        if let Some(queue) = &mut account.queue {
             // Whatever let the last head go, the next must know its turn.
             queue.alert_front(wakeups);
         }
