@@ -1,0 +1,120 @@
+//! The way from a key to its tier, through any edits, and each tier's figures.
+
+use std::collections::HashMap;
+
+use dripgate::{ManualClock, Outcome, Tier, TieredLimiter, Tiers};
+
+use crate::rig::{Expect, KEY, KINDS, of, policy, seconds};
+
+fn limiter(kind: &str, clock: &ManualClock) -> TieredLimiter<str> {
+    let mut tiers = Tiers::new("free", of(kind, 10));
+    tiers.set_tier("pro", of(kind, 20)).set_tier("team", of(kind, 30));
+    TieredLimiter::builder(tiers).clock(clock.clone()).build().unwrap()
+}
+
+#[test]
+fn each_key_has_the_limit_that_it_was_last_given() {
+    let (limiter, mut given) = (limiter("N/h", &ManualClock::new()), HashMap::new());
+    let mut random = fastrand::Rng::with_seed(1);
+    for step in 100..300 {
+        let (key, limit) =
+            (random.u8(..8).to_string(), [10, 20, 30, step, step][random.usize(..5)]);
+        let edit = |tiers: &mut Tiers<String>| match limit {
+            10 => _ = tiers.unassign(&key),
+            20 => _ = tiers.assign(&key, "pro"),
+            30 => _ = tiers.assign(&key, "team"),
+            _ => _ = tiers.assign_policy(&key, of("N/h", limit)),
+        };
+        limiter.update_tiers(edit).unwrap();
+        given.insert(key, limit);
+        for (key, &limit) in &given {
+            assert_eq!((limiter.check(key).limit(), limiter.is_assigned(key)), (limit, limit > 10));
+        }
+    }
+}
+
+#[test]
+fn a_tier_that_has_been_removed_can_no_longer_be_named() {
+    let limiter = limiter("N/h", &ManualClock::new());
+    limiter.update_tiers(|tiers| _ = tiers.remove_tier("pro")).unwrap();
+    assert_eq!(limiter.in_tier("pro").check(KEY).limit(), 10);
+}
+
+#[test]
+fn a_block_holds_for_a_listed_key_and_starts_under_a_tiers_own_setting() {
+    for kind in KINDS {
+        let limiter = limiter(kind, &ManualClock::new());
+        let strict = Tier::new(of(kind, 1)).block_when_limited(seconds(9_000.0));
+        limiter.update_tiers(|tiers| _ = tiers.set_tier("pro", strict).assign(KEY, "pro")).unwrap();
+        limiter.check(KEY).passes();
+        limiter.check(KEY).must_wait(9_000.0);
+        limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "team")).unwrap();
+        assert_eq!(limiter.check(KEY).outcome(), Outcome::Blocked, "{kind}");
+    }
+}
+
+#[test]
+fn each_tier_counts_its_own_keys_and_the_default_also_those_of_none() {
+    for kind in KINDS {
+        let limiter = limiter(kind, &ManualClock::new());
+        let edit = |tiers: &mut Tiers<String>| _ = tiers.assign_policy(KEY, of(kind, 99));
+        limiter.update_tiers(edit).unwrap();
+        limiter.check(KEY).passes();
+        for (tier, keys) in [("free", 2), ("pro", 5), ("team", 7)] {
+            (0..keys).for_each(|key| _ = limiter.in_tier(tier).check(&format!("{tier}{key}")));
+        }
+        let stats: HashMap<_, _> = limiter.stats().into_iter().collect();
+        let figures = ["free", "pro", "team"].map(|it| (stats[it].keys_in_debt, stats[it].inserts));
+        assert_eq!(figures, [(3, 3), (5, 5), (7, 7)], "{kind}");
+    }
+}
+
+#[test]
+fn tiers_that_are_resized_back_and_forth_take_no_more_memory_and_share_no_room() {
+    let limiter = limiter("N/h", &ManualClock::new());
+    let resize = |keys| {
+        let sized = |count| Tier::new(of("N/h", count)).max_keys(keys);
+        let edit =
+            |it: &mut Tiers<_>| _ = it.set_tier("pro", sized(20)).set_tier("team", sized(30));
+        limiter.update_tiers(edit).unwrap();
+        limiter.stats().iter().map(|(_, stats)| stats.bytes).sum::<usize>()
+    };
+    let first = [8, 5_000].map(resize)[1];
+    for keys in [8, 5_000, 5_000, 8, 8] {
+        assert!((first..first + 20_000).contains(&resize(keys)));
+    }
+    (0..500).for_each(|key| _ = limiter.in_tier("pro").check(&key.to_string()));
+    limiter.in_tier("pro").check(KEY).is(Outcome::TableFull);
+    limiter.in_tier("team").check(KEY).passes();
+}
+
+#[test]
+fn a_listed_key_follows_a_change_of_its_tiers_rate_without_a_call() {
+    let clock = ManualClock::new();
+    let limiter = limiter("N/min", &clock);
+    limiter.update_tiers(|tiers| _ = tiers.assign(KEY, "pro")).unwrap();
+    limiter.check_n(KEY, 20).passes();
+    limiter.update_tiers(|tiers| _ = tiers.set_tier_policy("pro", policy("60/min"))).unwrap();
+    clock.advance(seconds(5.0));
+    limiter.peek(KEY).passes().leaving(45).recovering_in(15.0);
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_change_of_a_tier_spares_a_turn_that_has_come_and_moves_those_to_come() {
+    use crate::task::Task;
+
+    for kind in ["N/min", "fixed-window N/min", "sliding-log N/min"] {
+        let clock = ManualClock::new();
+        let limiter = limiter(kind, &clock);
+        let set =
+            |count| limiter.update_tiers(|it| _ = it.set_tier_policy("free", of(kind, count)));
+        limiter.check_n(KEY, 10).passes();
+        let [mut due, mut next] = [10, 1].map(|cost| Task::queued(limiter.wait(KEY, cost)));
+        clock.advance(seconds(60.0));
+        set(5).unwrap();
+        assert!(due.result().unwrap().is_ok() && next.result().is_none(), "{kind}");
+        set(100).unwrap();
+        assert!(next.result().unwrap().is_ok(), "{kind}");
+    }
+}

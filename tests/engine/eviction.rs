@@ -1,0 +1,143 @@
+//! Which keys a flood may push out of a small table, and what the figures say of it.
+
+use dripgate::{Outcome, WhenFull, check_all};
+
+use crate::rig::{Expect, KEY, KINDS, Rig, of};
+
+const FLOOD: u32 = 400;
+
+fn tiny(kind: &str, when_full: WhenFull) -> Rig {
+    Rig::tuned(&of(kind, 10).to_string(), |builder| builder.max_keys(8).when_full(when_full))
+}
+
+#[test]
+fn a_flood_spares_heavy_keys_of_any_plan_and_keys_with_open_receipts() {
+    for (kind, other) in KINDS.into_iter().flat_map(|kind| [(kind, kind), (kind, KINDS[0])]) {
+        let rig = tiny(kind, WhenFull::EvictLeastUsed);
+        let plan = rig.limiter.under(of(other, 1_000));
+        rig.check(0.0, 9).passes();
+        plan.check_n("heavy", 9).passes();
+        let _open = [rig.limiter.acquire("open", 1).unwrap(), plan.acquire("too", 1).unwrap()];
+        assert_eq!(rig.others_call(0, FLOOD), FLOOD as usize, "{kind}");
+        rig.limiter.peek("newcomer").passes();
+        let used = [(KEY, 9), ("open", 1)].map(|(key, due)| rig.limiter.peek(key).used() == due);
+        assert_eq!(used, [true; 2], "{kind}");
+        assert_eq!((plan.peek("heavy").used(), plan.peek("too").used()), (9, 1), "{kind}");
+
+        let stats = rig.limiter.stats();
+        assert_eq!(stats.early_evictions, u64::from(FLOOD) + 4 - stats.keys_in_debt as u64);
+    }
+}
+
+#[test]
+fn newcomers_take_the_slots_of_another_plans_keys() {
+    for (kind, when_full, time) in KINDS
+        .into_iter()
+        .flat_map(|kind| [(kind, WhenFull::EvictLeastUsed, 0.0), (kind, WhenFull::Refuse, 7_200.0)])
+    {
+        let rig = tiny(kind, when_full);
+        let plan = rig.limiter.under(of(kind, 1_000));
+        (0..FLOOD).for_each(|key| _ = plan.check(&key.to_string()));
+        rig.at(time);
+        assert_eq!(rig.others_call(0, 8), 8, "{kind}");
+    }
+}
+
+#[test]
+fn a_full_table_refuses_every_kind_of_call_and_counts_all_but_peeks() {
+    for kind in KINDS {
+        let rig = tiny(kind, WhenFull::Refuse);
+        let limiter = &rig.limiter;
+        rig.check(0.0, 1).passes();
+        let refused = FLOOD as usize - rig.others_call(0, FLOOD);
+        let roomy = rig.beside("roomy", "10/h");
+        for decision in [
+            limiter.peek("new"),
+            limiter.under(of(kind, 1_000)).peek("new"),
+            limiter.check("new"),
+            limiter.charge("new", 1),
+            limiter.acquire("new", 1).unwrap_err(),
+            limiter.wait("new", 1).blocking().unwrap_err(),
+            check_all([roomy.limit("new"), limiter.limit("new")], 1).decision(),
+        ] {
+            decision.is(Outcome::TableFull);
+        }
+        assert_eq!(limiter.stats().table_full_refusals, refused as u64 + 5, "{kind}");
+        limiter.peek_n("new", 0).passes();
+        limiter.acquire("new", 0).unwrap();
+        limiter.peek_n("new", 11).is(Outcome::Impossible);
+        limiter.under(of(kind, 1_000)).peek(KEY).passes().leaving(999);
+    }
+}
+
+#[test]
+fn a_receipt_keeps_its_keys_slot_only_until_it_is_closed() {
+    for kind in KINDS {
+        let rig = tiny(kind, WhenFull::Refuse);
+        for round in 0..FLOOD / 4 {
+            let limiter = rig.at(f64::from(round) * 7_200.0);
+            let receipts = [1, 2].map(|cost| limiter.acquire(&round.to_string(), cost).unwrap());
+            if round % 2 == 0 {
+                receipts.into_iter().for_each(|receipt| receipt.refund());
+            }
+        }
+    }
+}
+
+#[cfg(feature = "tiers")]
+mod tiers {
+    use dripgate::{ManualClock, Tier, TieredLimiter, Tiers};
+
+    use super::*;
+
+    fn open_to_all(kind: &str) -> Tier {
+        Tier::new(of(kind, 10)).max_keys(8).when_full(WhenFull::EvictLeastUsed)
+    }
+
+    /// `KEY` has used 1 in the tier that evicts, and so is as light as any.
+    fn limiter(kind: &str, paid: u64) -> TieredLimiter<str> {
+        let mut tiers = Tiers::new("free", open_to_all(kind));
+        tiers.set_tier("paid", Tier::new(of(kind, paid)).max_keys(8));
+        let limiter = TieredLimiter::builder(tiers).clock(ManualClock::new()).build().unwrap();
+        limiter.check(KEY).passes();
+        limiter
+    }
+
+    fn flood(limiter: &TieredLimiter<str>, tier: &str) {
+        (0..FLOOD).for_each(|key| _ = limiter.in_tier(tier).check_n(&key.to_string(), 2).passes());
+    }
+
+    #[test]
+    fn a_key_that_has_left_for_a_tier_that_refuses_is_not_evicted() {
+        for (kind, paid) in KINDS.into_iter().flat_map(|kind| [1, 1_000].map(|it| (kind, it))) {
+            let (assigned, named) = (limiter(kind, paid), limiter(kind, paid));
+            assigned.update_tiers(|tiers| _ = tiers.assign(KEY, "paid")).unwrap();
+            let used = named.in_tier("paid").check(KEY).used();
+            flood(&assigned, "free");
+            flood(&named, "free");
+            assert_eq!([assigned.peek(KEY).used(), named.peek(KEY).used()], [1, used], "{kind}");
+        }
+    }
+
+    #[test]
+    fn a_tier_that_stops_evicting_keeps_its_keys_in_room_that_another_takes_over() {
+        for kind in KINDS {
+            let limiter = limiter(kind, 10);
+            let refusing = Tier::new(of(kind, 10)).max_keys(16);
+            limiter.update_tiers(|tiers| _ = tiers.set_tier("free", refusing)).unwrap();
+            limiter.update_tiers(|tiers| _ = tiers.set_tier("guest", open_to_all(kind))).unwrap();
+            flood(&limiter, "guest");
+            assert_eq!(limiter.peek(KEY).used(), 1, "{kind}");
+        }
+    }
+
+    #[test]
+    fn a_tier_goes_on_evicting_after_a_change_to_another() {
+        for kind in KINDS {
+            let limiter = limiter(kind, 10);
+            flood(&limiter, "free");
+            limiter.update_tiers(|tiers| _ = tiers.set_tier_policy("paid", of(kind, 9))).unwrap();
+            limiter.check("newcomer").passes();
+        }
+    }
+}
