@@ -198,3 +198,46 @@ fn a_peek_under_a_larger_plan_neither_passes_a_waiter_nor_speeds_it_up() {
     larger.check(KEY).gets_limited().leaving(0);
     assert!(rig.limiter.peek(KEY).reset_after() < seconds(9.0));
 }
+
+#[test]
+fn a_wait_under_a_larger_burst_does_not_pass_an_earlier_one() {
+    let rig = Rig::new("10/min");
+    rig.check(0.0, 10).passes();
+    let larger = rig.limiter.under(policy("10/min burst 100"));
+    let mut waiters = [rig.limiter.wait(KEY, 5), larger.wait(KEY, 1)].map(Task::queued);
+    rig.at(30.0);
+    assert!(waiters.iter_mut().all(|waiter| waiter.result().unwrap().is_ok()));
+}
+
+#[test]
+fn waiters_that_move_to_another_shape_of_policy_queue_there_too() {
+    let rig = Rig::new("10/min");
+    rig.check(0.0, 10).passes();
+    let [mut first, mut second] = [(); 2].map(|()| Task::queued(rig.limiter.wait(KEY, 10)));
+    rig.limiter.replace_policy(policy("fixed-window 10/min")).unwrap();
+    assert!(first.result().unwrap().is_ok() && second.result().is_none());
+    rig.at(60.0);
+    assert!(second.result().unwrap().is_ok());
+}
+
+#[test]
+fn a_wait_is_forecast_under_its_own_count_and_not_a_like_one_that_came_first() {
+    let rig = Rig::new("1/s");
+    rig.limiter.under(policy("fixed-window 10/min")).peek(KEY).passes();
+    let larger = rig.limiter.under(policy("fixed-window 15/min"));
+    larger.check_n(KEY, 15).passes();
+    let _ahead = Task::queued(larger.wait(KEY, 3));
+    refusal(larger.wait(KEY, 12).within(seconds(59.0))).must_wait(60.0);
+}
+
+#[test]
+fn a_logs_waiters_go_as_enough_of_its_calls_have_expired_for_all_of_them() {
+    let rig = Rig::new("sliding-log 10/min");
+    [0.0, 10.0, 20.0, 30.0, 40.0].into_iter().for_each(|time| _ = rig.check(time, 2).passes());
+    let wait = |patience| rig.limiter.wait(KEY, 3).within(seconds(patience));
+    let _first = Task::queued(wait(30.0));
+    refusal(wait(39.0)).must_wait(40.0);
+    let mut second = Task::queued(wait(45.0));
+    rig.limiter.set_policy(policy("sliding-log 9/min")).unwrap();
+    second.result().unwrap().unwrap_err().must_wait(50.0);
+}

@@ -83,7 +83,7 @@ fn tiers_that_are_resized_back_and_forth_take_no_more_memory_and_share_no_room()
     for keys in [8, 5_000, 5_000, 8, 8] {
         assert!((first..first + 20_000).contains(&resize(keys)));
     }
-    (0..500).for_each(|key| _ = limiter.in_tier("pro").check(&key.to_string()));
+    (0..1_200).for_each(|key| _ = limiter.in_tier("pro").check(&key.to_string()));
     limiter.in_tier("pro").check(KEY).is(Outcome::TableFull);
     limiter.in_tier("team").check(KEY).passes();
 }
@@ -117,4 +117,23 @@ fn a_change_of_a_tier_spares_a_turn_that_has_come_and_moves_those_to_come() {
         set(100).unwrap();
         assert!(next.result().unwrap().is_ok(), "{kind}");
     }
+}
+
+#[test]
+fn a_limiter_whose_only_tier_blocks_starts_blocks() {
+    let tiers = Tiers::new("only", Tier::new(of("N/h", 1)).block_when_limited(seconds(9_000.0)));
+    let limiter = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new()).build().unwrap();
+    limiter.check(KEY).passes();
+    limiter.check(KEY).must_wait(9_000.0);
+}
+
+#[test]
+fn without_keep_usage_a_credit_reaches_the_count_of_each_named_tier() {
+    let mut tiers = Tiers::new("free", of("N/h", 10));
+    tiers.set_tier("pro", of("N/h", 20)).set_tier("team", of("N/h", 20)).set_keep_usage(false);
+    let limiter = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new()).build().unwrap();
+    let named = ["pro", "team"].map(|tier| limiter.in_tier(tier));
+    named.iter().for_each(|tier| _ = tier.check_n(KEY, 5).passes());
+    limiter.credit(KEY, 2);
+    assert_eq!(named.map(|tier| tier.peek(KEY).used()), [3, 3]);
 }

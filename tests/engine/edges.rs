@@ -69,6 +69,8 @@ fn a_log_adds_up_huge_costs_and_never_wraps() {
         rig.at(second.into()).charge(KEY, u64::MAX).passes();
         rig.limiter.check(KEY).must_wait(60.0);
     }
+    rig.at(10.0).charge(KEY, 5).passes();
+    rig.limiter.check(KEY).must_wait(59.0);
 }
 
 #[test]
@@ -117,12 +119,45 @@ fn a_forgotten_month_is_not_granted_again_until_the_policy_is_replaced() {
         rig.clock.set(instant("2027-01-31T00:00Z"));
         rig.limiter.check_n(KEY, 5).passes();
         rig.clock.set(instant("2027-02-01T00:00Z"));
-        let others = || (0..500).map(|other| other.to_string());
+        let others = || (0..1_200).map(|other| other.to_string());
         others().for_each(|other| _ = rig.limiter.under(policy(crowd)).check(&other));
         others().for_each(|other| rig.limiter.reset(&other));
         rig.clock.set(instant("2027-01-31T00:00Z"));
         rig.limiter.check(KEY).passes().recovering_in(29.0 * 86_400.0);
         rig.limiter.replace_policy(policy("5/month")).unwrap();
         rig.limiter.check(KEY).passes().recovering_in(86_400.0);
+    }
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn a_change_of_policy_does_not_forget_a_month_that_has_ended() {
+    use crate::calendar::instant;
+
+    let rig = Rig::new("5/month");
+    rig.clock.set(instant("2027-01-31T00:00Z"));
+    rig.limiter.check_n(KEY, 5).passes();
+    rig.clock.set(instant("2027-02-01T00:00Z"));
+    rig.limiter.set_policy(policy("6/month")).unwrap();
+    rig.clock.set(instant("2027-01-31T00:00Z"));
+    rig.limiter.check(KEY).passes().leaving(0);
+}
+
+#[test]
+fn a_call_in_a_log_of_16_entries_counts_for_at_most_a_quarter_too_long() {
+    let rig = Rig::tuned("sliding-log 1000/100s", |builder| builder.max_log_entries(16));
+    for second in 0..400 {
+        assert!(rig.check(second.into(), 1).used() <= 125, "{second}");
+    }
+}
+
+#[test]
+fn no_rate_that_comes_with_a_call_is_taken_for_another() {
+    let rig = Rig::new("1/s");
+    for count in 2..1_000 {
+        rig.limiter.under(policy("1/h burst 2")).check(KEY).passes();
+        let faster = rig.limiter.under(policy(&format!("{count}/h")));
+        assert!(faster.check(KEY).reset_after() <= Duration::from_secs(7_200 / count + 1));
+        rig.limiter.reset(KEY);
     }
 }

@@ -1,10 +1,11 @@
 //! Which keys a flood may push out of a small table, and what the figures say of it.
 
-use dripgate::{Outcome, WhenFull, check_all};
+use dripgate::{Limiter, ManualClock, Outcome, WhenFull, check_all};
 
 use crate::rig::{Expect, KEY, KINDS, Rig, of};
 
-const FLOOD: u32 = 400;
+/// Enough to fill every shard of a tiny table, whatever its hash.
+const FLOOD: u32 = 1_200;
 
 fn tiny(kind: &str, when_full: WhenFull) -> Rig {
     Rig::tuned(&of(kind, 10).to_string(), |builder| builder.max_keys(8).when_full(when_full))
@@ -74,7 +75,7 @@ fn a_full_table_refuses_every_kind_of_call_and_counts_all_but_peeks() {
 fn a_receipt_keeps_its_keys_slot_only_until_it_is_closed() {
     for kind in KINDS {
         let rig = tiny(kind, WhenFull::Refuse);
-        for round in 0..FLOOD / 4 {
+        for round in 0..FLOOD / 2 {
             let limiter = rig.at(f64::from(round) * 7_200.0);
             let receipts = [1, 2].map(|cost| limiter.acquire(&round.to_string(), cost).unwrap());
             if round % 2 == 0 {
@@ -84,9 +85,31 @@ fn a_receipt_keeps_its_keys_slot_only_until_it_is_closed() {
     }
 }
 
+#[test]
+fn a_table_that_can_grow_evicts_nobody() {
+    let builder = Limiter::<u32>::builder(of("N/h", 1)).when_full(WhenFull::EvictLeastUsed);
+    let limiter = builder.clock(ManualClock::new()).build().unwrap();
+    (0..5_000).for_each(|key| _ = limiter.check(&key).passes());
+    assert_eq!(limiter.stats().keys_in_debt, 5_000);
+}
+
+#[test]
+fn keys_with_open_receipts_keep_their_slots_even_without_debt() {
+    for kind in KINDS {
+        let rig = tiny(kind, WhenFull::EvictLeastUsed);
+        let keys = || (0..FLOOD).map(|key| key.to_string());
+        let open: Vec<_> = keys().filter_map(|key| rig.limiter.acquire(&key, 1).ok()).collect();
+        keys().for_each(|key| rig.limiter.credit(&key, 1));
+        assert_eq!(rig.limiter.stats().keys_in_debt, 0, "{kind}");
+        assert!(rig.others_call(0, FLOOD) < FLOOD as usize, "{kind}");
+        open.into_iter().take(1).for_each(|receipt| receipt.settle(5));
+        assert_eq!(rig.limiter.peek("0").used(), 4, "{kind}");
+    }
+}
+
 #[cfg(feature = "tiers")]
 mod tiers {
-    use dripgate::{ManualClock, Tier, TieredLimiter, Tiers};
+    use dripgate::{Tier, TieredLimiter, Tiers};
 
     use super::*;
 
@@ -132,12 +155,39 @@ mod tiers {
     }
 
     #[test]
-    fn a_tier_goes_on_evicting_after_a_change_to_another() {
+    fn neither_is_what_such_a_key_has_used_under_another_shape() {
+        for kind in KINDS {
+            let limiter = limiter(kind, 10);
+            let daily = of("fixed-window N/d", 5);
+            limiter.update_tiers(|tiers| _ = tiers.assign_policy(KEY, daily)).unwrap();
+            flood(&limiter, "free");
+            limiter.update_tiers(|tiers| _ = tiers.unassign(KEY)).unwrap();
+            assert_eq!(limiter.peek(KEY).used(), 1, "{kind}");
+        }
+    }
+
+    #[test]
+    fn a_key_takes_room_in_its_new_tier_once_it_has_recovered() {
+        let clock = ManualClock::new();
+        let mut tiers = Tiers::new("free", of("N/h", 10));
+        tiers.set_tier("paid", of("N/h", 20));
+        let limiter = TieredLimiter::<str>::builder(tiers).clock(clock.clone()).build().unwrap();
+        limiter.check(KEY).passes();
+        clock.advance(crate::rig::seconds(3_600.0));
+        limiter.in_tier("paid").check(KEY).passes();
+        assert!(limiter.stats().iter().all(|(_, stats)| stats.inserts == 1));
+    }
+
+    #[test]
+    fn a_tier_goes_on_evicting_after_a_change_to_it_or_to_another() {
         for kind in KINDS {
             let limiter = limiter(kind, 10);
             flood(&limiter, "free");
             limiter.update_tiers(|tiers| _ = tiers.set_tier_policy("paid", of(kind, 9))).unwrap();
             limiter.check("newcomer").passes();
+            limiter.update_tiers(|tiers| _ = tiers.set_tier_policy("free", of(kind, 20))).unwrap();
+            (0..50).for_each(|key| _ = limiter.check(&format!("new {key}")).passes());
+            assert_eq!(limiter.peek("new 49").used(), 1, "{kind}");
         }
     }
 }

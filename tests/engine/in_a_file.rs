@@ -1,8 +1,14 @@
 //! Receipts, turns and tiers of limiters that share a file.
 
+#[allow(dead_code, reason = "these tests need only part of the format")]
+#[path = "../shared/image.rs"]
+mod image;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
-use dripgate::{Limiter, ManualClock, Outcome, Tier, TieredLimiter, Tiers};
+use dripgate::{Builder, Limiter, ManualClock, Outcome, Tier, TieredLimiter, Tiers, WhenFull};
+use image::Image;
 use tempfile::TempDir;
 
 use crate::calendar::instant;
@@ -19,9 +25,21 @@ impl File {
         Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap(), ManualClock::new())
     }
 
+    fn path(&self) -> PathBuf {
+        self.0.path().join("table")
+    }
+
+    fn builder(&self, text: &str) -> Builder<Limiter<str>> {
+        Limiter::builder(policy(text)).clock(self.1.clone()).shared(self.path())
+    }
+
+    /// Nobody may have it open.
+    fn reboot(&self, edit: impl FnOnce(Image) -> Image) {
+        edit(Image::read(&self.path())).rebooted().write(&self.path());
+    }
+
     fn open_on(&self, text: &str, clock: &ManualClock) -> Limiter<str> {
-        let builder = Limiter::builder(policy(text)).max_keys(64).clock(clock.clone());
-        builder.shared(self.0.path().join("table")).build().unwrap()
+        self.builder(text).max_keys(64).clock(clock.clone()).build().unwrap()
     }
 
     fn open(&self, text: &str) -> Limiter<str> {
@@ -128,9 +146,9 @@ fn tiers_of_one_size_have_their_own_room_and_without_keep_usage_their_own_counts
         let mut tiers = Tiers::new("free", Tier::new(of(kind, 10)).max_keys(8));
         tiers.set_tier("pro", Tier::new(of(kind, 10)).max_keys(8)).set_keep_usage(false);
         let builder = TieredLimiter::<str>::builder(tiers).clock(file.1.clone());
-        let limiter = builder.shared(file.0.path().join("table")).build().unwrap();
+        let limiter = builder.shared(file.path()).build().unwrap();
         let pro = limiter.in_tier("pro");
-        (0..500).for_each(|key| _ = limiter.check(&key.to_string()));
+        (0..1_200).for_each(|key| _ = limiter.check(&key.to_string()));
         limiter.check(KEY).is(Outcome::TableFull);
         pro.check_n("0", 5).passes().leaving(5);
 
@@ -141,5 +159,102 @@ fn tiers_of_one_size_have_their_own_room_and_without_keep_usage_their_own_counts
         let back = Tier::new(of(kind, 10)).max_keys(8);
         limiter.update_tiers(|tiers| _ = tiers.set_tier("pro", back)).unwrap();
         assert_eq!(pro.peek(KEY).used(), 5, "{kind}");
+        assert!(limiter.stats().iter().any(|(tier, it)| tier == "pro" && it.keys_in_debt == 2));
+
+        let mut waiter = Task::queued(limiter.wait("0", 10));
+        limiter.update_tiers(|tiers| _ = tiers.assign_policy("0", of(kind, 10))).unwrap();
+        assert!(waiter.result().unwrap().is_ok(), "{kind}");
+    }
+}
+
+#[test]
+fn a_cancelled_turn_goes_to_the_next_reservation_and_the_one_behind_it_to_nobody() {
+    let file = File::new();
+    let limiter = file.open("leaky-bucket 1/s queue 100");
+    limiter.check(KEY).passes();
+    let [cancelled, _kept] = [2, 1].map(|cost| limiter.reserve(KEY, cost).unwrap());
+    cancelled.cancel();
+    for (cost, delay) in [(2, 1.0), (1, 4.0)] {
+        assert_wait(limiter.reserve(KEY, cost).unwrap().delay(), delay);
+    }
+}
+
+#[test]
+fn a_wait_for_more_than_the_burst_refunds_nothing_of_another_processs_calls() {
+    let file = File::new();
+    let [ours, theirs] = [(); 2].map(|()| file.open("10/10s"));
+    let mut waiter = Task::queued(ours.wait(KEY, 15));
+    file.pass(5.0);
+    let receipt = waiter.result().unwrap().unwrap();
+    file.pass(10.0);
+    theirs.acquire(KEY, 6).unwrap().settle(5);
+    receipt.refund();
+    assert_eq!(ours.peek(KEY).used(), 5);
+}
+
+#[test]
+fn a_process_that_evicts_takes_only_the_slots_of_those_that_do_too() {
+    let file = File::new();
+    let refusing = file.open("10/h");
+    refusing.check(KEY).passes();
+    for text in ["20/h", "30/h"] {
+        let builder = file.builder(text).max_keys(64).when_full(WhenFull::EvictLeastUsed);
+        let evicting = builder.build().unwrap();
+        (0..4_000).for_each(|key| _ = evicting.check_n(&format!("{text} {key}"), 2).passes());
+    }
+    assert_eq!(refusing.peek(KEY).used(), 1);
+}
+
+#[test]
+fn a_process_keeps_nothing_for_its_closed_receipts() {
+    let file = File::new();
+    let limiter = file.open("10/h");
+    let refund = |key: u32| limiter.acquire(&key.to_string(), 1).unwrap().refund();
+    refund(0);
+    assert!(allocation_counter::measure(|| (1..1_000).for_each(refund)).bytes_current < 2_000);
+}
+
+#[test]
+fn a_reboot_leaves_out_what_has_recovered_but_no_month_since_the_clock_may_be_wrong() {
+    let (file, hourly) = (File::new(), policy("5/h"));
+    file.1.set(instant("2027-01-31T00:00Z"));
+    file.open("5/month").check_n(KEY, 5).passes();
+    file.open("5/month").under(hourly).check(KEY).passes();
+    file.reboot(|image| image);
+    file.1.set(instant("2027-02-01T00:00Z"));
+    let limiter = file.open("5/month");
+    assert_eq!(limiter.stats().inserts, 1);
+    file.1.set(instant("2027-01-31T00:00Z"));
+    limiter.check(KEY).gets_limited();
+}
+
+#[test]
+fn after_a_power_cut_a_later_level_overrules_an_earlier_one() {
+    let file = File::new();
+    let limiter = file.builder("10/h").build().unwrap();
+    limiter.check_n(KEY, 9).passes();
+    (0..1_000).for_each(|key| _ = limiter.check(&key.to_string()));
+    limiter.credit(KEY, 7);
+    drop(limiter);
+    file.reboot(|it| it.with_word(image::flushed_level(1), 0));
+    assert_eq!(file.builder("10/h").build().unwrap().peek(KEY).used(), 2);
+}
+
+#[test]
+fn after_a_power_cut_a_key_that_is_in_two_tables_keeps_the_larger_debt() {
+    for (stale, later) in [(3, 8), (8, 3)] {
+        let file = File::new();
+        let [one, other] = [8, 9].map(|it| file.builder("10/h").max_keys(it).build().unwrap());
+        one.check_n(KEY, stale).passes();
+        let before = Image::read(&file.path());
+        one.reset(KEY);
+        other.check_n(KEY, later).passes();
+        drop((one, other));
+        file.reboot(|mut image| {
+            let lines = image.array(1, 2);
+            image.0[lines.clone()].copy_from_slice(&before.0[lines]);
+            image
+        });
+        assert_eq!(file.open("10/h").peek(KEY).used(), 8);
     }
 }

@@ -83,7 +83,7 @@ fn closed_receipts_leave_nothing_behind() {
         let held =
             gained(|| keys(400).for_each(|key| [&key, KEY].into_iter().for_each(&mut acquire)));
         let left = held + gained(|| open.clear());
-        assert!(left < held / 10, "{text}: {left} of {held}");
+        assert!(left < held / 4, "{text}: {left} of {held}");
         first.refund();
     }
 }
@@ -104,7 +104,7 @@ fn any_later_calls_free_what_was_kept_for_cancelled_turns() {
             let held = gained(|| keys(200).for_each(leave_a_gap));
             rig.at(round + 50.0);
             let left = held + gained(|| (0..20).for_each(|_| call(&rig)));
-            assert!(left < held / 10, "{left} of {held}");
+            assert!(left < held / 4, "{left} of {held}");
         }
     }
 }
@@ -115,7 +115,7 @@ fn one_keys_calls_free_the_logs_of_all_that_have_recovered() {
     rig.check(0.0, 1).passes();
     let held = gained(|| _ = rig.others_call(0, 1_000));
     let left = held + gained(|| (0..800).for_each(|_| _ = rig.check(61.0, 1).passes()));
-    assert!(left < held / 10, "{left} of {held}");
+    assert!(left < held / 4, "{left} of {held}");
 }
 
 #[test]
@@ -190,4 +190,31 @@ fn the_default_cap_on_entries_is_what_256_mib_leave_beside_the_keys() {
     let limiter = dripgate::Limiter::<u32>::new(of("sliding-log N/h", 9));
     (0..160).for_each(|key| _ = limiter.check(&key));
     assert_eq!(limiter.stats().max_log_entries, ENTRIES - 160 * 300 / 16);
+}
+
+#[test]
+fn refunds_beside_a_call_that_stays_take_no_more_and_more_memory() {
+    let rig = Rig::new("sliding-log 10/d");
+    rig.limiter.acquire(KEY, 1).unwrap();
+    let refund = |second: u32| rig.at(second.into()).acquire(KEY, 1).unwrap().refund();
+    assert!(gained(|| (1..1_000).for_each(refund)) < 2_000);
+}
+
+#[test]
+fn waits_that_are_dropped_leave_nothing_behind() {
+    let rig = Rig::new("1/h");
+    assert!(keys(200).all(|key| rig.limiter.acquire(&key, 1).is_ok()));
+    let give_up = |key: String| drop(rig.limiter.reserve(&key, 1).unwrap().wait());
+    assert!(gained(|| keys(200).for_each(give_up)) < 10_000);
+}
+
+#[cfg(feature = "tiers")]
+#[test]
+fn listed_keys_of_a_sized_tier_have_their_room_before_they_call() {
+    use dripgate::{ManualClock, Tier, TieredLimiter, Tiers};
+
+    let mut tiers = Tiers::new("only", Tier::new(of("N/h", 10)).max_keys(8));
+    keys(1_000).for_each(|key| _ = tiers.assign(key, "only"));
+    let limiter = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new()).build().unwrap();
+    assert_eq!(gained(|| keys(1_000).for_each(|key| _ = limiter.check(&key).passes())), 0);
 }

@@ -55,7 +55,7 @@ pub fn assert_alike(twins: [&Limiter<str>; 2], clock: &ManualClock, texts: &[&st
 
 #[test]
 fn a_limiter_that_has_seen_thousands_of_rates_answers_like_a_new_one() {
-    let rig = Rig::new("1/s");
+    let rig = Rig::tuned("1/s", |builder| builder.max_keys(64));
     (1..3_700).for_each(|count| _ = rig.limiter.under(of("N/d", count)).peek(""));
     let new = rig.beside("new", "1/s");
     for (texts, seed) in SHAPES.into_iter().flat_map(|it| (0..12).map(move |seed| (it, seed))) {
@@ -69,4 +69,8 @@ fn a_limiter_that_has_seen_thousands_of_rates_answers_like_a_new_one() {
     assert_eq!(in_debt(), [1, 1]);
     rig.limiter.replace_policy(policy("2/s")).unwrap();
     assert_eq!(twins[0].peek("one more").used(), 0);
+    for key in 0..1_000 {
+        rig.clock.advance(Duration::from_secs(3_600));
+        assert!(twins[0].check(&key.to_string()).is_allowed(), "recovered keys keep their slots");
+    }
 }
