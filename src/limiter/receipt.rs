@@ -24,14 +24,16 @@ impl Charge {
         self.engine.refund(&self.record.take(), tokens);
     }
 
-    /// Trades the charge for one of now, or for a place in the queue under `ticket`.
-    pub(crate) fn renew(&mut self, ticket: Ticket) -> Result<(), Decision> {
+    /// Trades the charge for one of now, or for a place in the queue under `ticket` if its turn comes
+    /// within `patience` nanoseconds.
+    pub(crate) fn renew(&mut self, ticket: Ticket, patience: u64) -> Result<(), Decision> {
         if self.engine.is_fresh(&self.record) {
             return Ok(());
         }
         // It queues first, or another call could take what the refund frees.
+        let deadline = self.engine.clock().now().saturating_add(patience);
         let joined =
-            self.engine.join_queue((self.record.key, self.record.cost), ticket, u64::MAX)?;
+            self.engine.join_queue((self.record.key, self.record.cost), ticket, deadline)?;
         self.refund(u64::MAX);
         self.record = joined.record;
         Ok(())

@@ -42,7 +42,8 @@ impl PendingRequest {
     pub(in crate::http) fn enqueued(mut self) -> Self {
         self.local = LocalCharge::all_of(&self.receipt).collect();
         let has_turn = |receipt: &mut Receipt| !self.set.is_dry_run && !receipt.delay().is_zero();
-        self.turn = self.receipt.local.take_if(has_turn).map(|it| it.wait().untraced());
+        let receipt = self.receipt.local.take_if(has_turn);
+        self.turn = receipt.map(|it| it.wait().untraced().at_most_twice_delayed());
         self
     }
 
@@ -117,7 +118,7 @@ impl PendingRequest {
         turn
     }
 
-    /// Fails if a policy is replaced meanwhile by one that can never admit the request.
+    /// Fails if another limit fills meanwhile, or a policy is replaced by one that can never admit it.
     async fn wait_for_local_turn(&mut self) -> Result<(), Decision> {
         if let Some(turn) = self.turn.take() {
             self.receipt.local = Some(turn.await?);

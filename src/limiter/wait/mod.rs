@@ -63,6 +63,8 @@ pub struct Wait {
     ticket: Option<Ticket>,
     /// The places of the limits that had admitted the call when it last slept for another.
     admitted_early: Vec<usize>,
+    /// How many nanoseconds it waits for one of those, if that has filled meanwhile.
+    renewal_patience: u64,
     is_traced: bool,
     #[cfg(any(feature = "tokio", feature = "any-runtime"))]
     timer: Timer,
@@ -104,6 +106,7 @@ impl Wait {
             deadline: None,
             ticket: None,
             admitted_early: Vec::new(),
+            renewal_patience: u64::MAX,
             is_traced: true,
             #[cfg(any(feature = "tokio", feature = "any-runtime"))]
             timer: Timer::default(),
@@ -113,6 +116,14 @@ impl Wait {
     /// For a caller that reports the refusal itself, or waits again after it.
     pub(crate) fn untraced(mut self) -> Self {
         self.is_traced = false;
+        self
+    }
+
+    /// For a server, which should not hold a request until a quota's next hour. A limit that fills
+    /// during the receipt's delay may hold the call only as long again.
+    #[cfg(feature = "tower")]
+    pub(crate) fn at_most_twice_delayed(mut self) -> Self {
+        self.renewal_patience = self.receipt.as_ref().map_or(0, |it| nanos(it.delay()));
         self
     }
 
@@ -204,7 +215,9 @@ impl Wait {
                 let is_early = |(place, _): &(usize, _)| early.binary_search(place).is_ok();
                 for (_, charge) in receipt.charges_mut().enumerate().filter(is_early) {
                     let key = charge.record.key;
-                    charge.renew(ticket).map_err(|refusal| traced(&charge.engine, key, refusal))?;
+                    charge
+                        .renew(ticket, self.renewal_patience)
+                        .map_err(|refusal| traced(&charge.engine, key, refusal))?;
                 }
                 None
             }
