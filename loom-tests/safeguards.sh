@@ -36,7 +36,7 @@ without() {
 # The table
 without 'a CAS that compares the tag (T1)' table::a_charge_races_reuse_by_a_lookalike \
     store/table/slot.rs '[self.tag.0, self.word]' '[self.slot.0.load()[0], self.word]' 'fn swap('
-without "a second look at a refusal's slot (T1)" table::a_refusal_races_reuse engine/check.rs \
+without "a second look at a refusal's slot (T1)" table::a_refusal_races_reuse engine/check/mod.rs \
     'seen.is_unchanged()' 'true' 'fn charge_slot('
 without 'a tombstone (T2)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
     store/table/slot.rs 'self.swap(TOMBSTONE)' 'self.swap([0, 0])'
@@ -53,7 +53,7 @@ without 'a nonce that never repeats (T5)' table::an_insert_stalls_while_its_key_
     store/table/insert.rs 'nonce.0' '0'
 without 'the look for a duplicate before evicting (T6)' table::a_first_call_may_evict_but_not_its_duplicate \
     store/table/vacancy.rs '!is_absent' 'false'
-without 'a clock reading after the word' table::threads_hold_different_clock_readings engine/check.rs \
+without 'a clock reading after the word' table::threads_hold_different_clock_readings engine/check/mod.rs \
     'hash ^ target.salt' 'match time { Time::Given(_) => hash ^ target.salt,
         _ => return self.attempt(level, target, hash, cost, Time::Given(self.read(time))) }' 'fn attempt('
 
@@ -77,9 +77,9 @@ without 'a level that is still the latest after a claim (G4)' growth::an_insert_
 
 # Plans and their ids
 without "a check's second load of the version (P1)" tiers::a_check_stalls_while_its_plan_is_rewritten \
-    engine/check.rs 'self.is_current(target.version)' 'true' 'fn charge_slot('
+    engine/check/mod.rs 'self.is_current(target.version)' 'true' 'fn charge_slot('
 without 'the same after reading the copy of the default plan (P1)' \
-    tiers::a_check_stalls_while_the_default_plan_is_copied engine/check.rs \
+    tiers::a_check_stalls_while_the_default_plan_is_copied engine/check/mod.rs \
     'self.is_current(target.version)' 'true' 'fn charge_slot('
 without 'the same after reading a record (P1)' conversion::a_record_is_read_while_its_id_is_reused \
     engine/word.rs 'self.is_current(plan.version)' 'true' 'fn reading_of('
@@ -100,7 +100,7 @@ without 'the fence before that look (P3)' conversion::an_insert_races_the_freein
 # Accounts
 without 'the account flag (P4)' accounts::a_check_races_a_waiter_that_joins engine/word.rs \
     'count.account.is_some()' 'false' 'fn update_word('
-without 'a check that heeds the flag (P4)' accounts::a_check_races_the_first_receipt engine/check.rs \
+without 'a check that heeds the flag (P4)' accounts::a_check_races_the_first_receipt engine/check/mod.rs \
     'state < HAS_ACCOUNT' 'true' 'fn charge_slot('
 without 'a reset that heeds the flag (P4)' accounts::a_reset_races_a_waiter_and_a_check engine/reset.rs \
     'entry.word >= HAS_ACCOUNT' 'false'
@@ -119,9 +119,9 @@ without "the second search of the other tiers' tables (T4)" tiers::first_calls_c
 without 'a key that changes table only when it has recovered' tiers::a_key_is_looked_for_in_a_table_that_grows \
     store/table/mod.rs 'caller.weigher()(seen.entry()) == 0' 'true'
 without 'a new version before the default changes (D2)' tiers::a_key_is_assigned_as_the_default_changes \
-    engine/directory.rs 'self.engine.next_version()' '' 'fn set_default('
+    engine/directory/change.rs 'self.engine.next_version()' '' 'fn set_default('
 without "a new version before a key's own policy is overwritten (P1)" \
-    tiers::a_keys_own_policy_gives_its_place_to_another engine/directory.rs \
+    tiers::a_keys_own_policy_gives_its_place_to_another engine/directory/change.rs \
     'engine.next_version()' '' 'free_policies.pop()'
 
 # Blocks

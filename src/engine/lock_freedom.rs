@@ -162,8 +162,10 @@ fn check_own(scene: &Scene) -> u64 {
 
 #[test]
 fn a_thread_frozen_in_a_check_or_an_insert_stops_nobody() {
-    let starts: [fn(&str) -> Scene; 5] = [
+    let starts: [fn(&str) -> Scene; 6] = [
         Scene::fixed,
+        // The home line fills while the frozen thread is reading it.
+        |text| Scene { newcomers: 2..6, ..Scene::fixed(text) },
         |text| Scene::fixed(text).with_known_key(),
         |text| Scene::fixed(text).charged(OTHERS).a_day_later(),
         |text| Scene::fixed(text).with_debtors(100..110),

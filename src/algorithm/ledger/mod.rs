@@ -129,7 +129,9 @@ impl Ledger {
         self.held_until = locate(self.held_until);
         self.seen = locate(self.seen).min(MAX_STATE.into());
         self.layers.remove((self.base() - i128::from(MAX_STATE)).max(0));
-        self.turns.iter_mut().for_each(|turns| turns.restate(locate, bucket));
+        if let Some(turns) = &mut self.turns {
+            turns.restate(locate, bucket);
+        }
         if let Some(head) = head {
             // What it has saved up must not become a burst for those behind it.
             self.refill_to(i128::from(bucket.minted) - excess(head.cost, bucket));

@@ -230,7 +230,9 @@ impl Engine {
 
     /// Finds every waiter's turn anew, and ends the waits that are now late or belong elsewhere.
     fn reschedule(&self, account: &mut Account, wakeups: &mut Wakeups) {
-        account.queue.iter_mut().for_each(|queue| queue.next_forecast = None);
+        if let Some(queue) = &mut account.queue {
+            queue.next_forecast = None;
+        }
         self.serve_after(account, wakeups, |account, bucket, wakeups| match bucket {
             Some(bucket) => self.forecast_bucket_turns(account, bucket.now(), wakeups),
             // In a shared file, only the head of a bucket's queue has a turn.

@@ -150,11 +150,11 @@ impl Line {
     pub(super) fn lacks(&self, key: u64, skipped: Option<&Slot>) -> Option<Option<&Slot>> {
         let (tags, skipped) = (self.tags(), skipped.map_or(std::ptr::null(), std::ptr::from_ref));
         let mut least = u64::MAX;
-        for index in 0..LINE_SLOTS {
-            if tags[index].is_for(key) && !std::ptr::eq(skipped, &self.0[index]) {
+        for (slot, tag) in self.0.iter().zip(&tags) {
+            if tag.is_for(key) && !std::ptr::eq(skipped, slot) {
                 return None;
             }
-            least = least.min(tags[index].0);
+            least = least.min(tag.0);
         }
         Some(if Tag(least).is_unused() { self.first_unused(tags) } else { None })
     }

@@ -4,12 +4,14 @@
 //! the key's home bucket and one CAS. The second searches the table, inserts and retries. The third
 //! is the general path. Each starts again from the key, which leaves the first its registers.
 
-use std::cell::Cell;
+mod batch;
+mod search;
+mod target;
+
 use std::time::Duration;
 
-use super::key::Chosen;
-use super::plan::{NO_ID, PlanCell};
-use super::word::{Count, HAS_ACCOUNT, Updater};
+use super::plan::NO_ID;
+use super::word::{Count, HAS_ACCOUNT};
 use super::{Call, Choice, Engine, HAS_BLOCKS, Key, ONE_EXPIRING, ONE_LOCAL_ACCOUNT};
 use crate::algorithm::{
     Gauge, Outcome, Params, Request, WordGauge, grant, per_algorithm, with_gauge,
@@ -17,49 +19,12 @@ use crate::algorithm::{
 use crate::clock::SLACK;
 use crate::decision::Decision;
 use crate::policy::Algorithm;
-use crate::store::table::{Change, Entry, Id, Level, Snapshot, Table};
-use crate::sync::{hint, until_done};
+use crate::store::table::{Level, Snapshot};
+use crate::sync::hint;
+use target::Target;
 
 /// About as long as a cache line takes to reach another core.
 const PAUSES_AFTER_A_RACE: u32 = 4;
-
-/// A check's plan, to be believed once `version` is found unchanged (P1).
-#[derive(Clone, Copy)]
-struct Target<'a> {
-    cell: &'a PlanCell,
-    /// If it is not the cell's, or the compiler should know it.
-    algorithm: Option<Algorithm>,
-    /// That of a policy that came with the call, which shares its cell with those of other bursts.
-    burst: Option<u64>,
-    id: Id,
-    salt: u64,
-    version: u64,
-}
-
-impl<'a> Target<'a> {
-    #[inline]
-    fn new(cell: &'a PlanCell, id: Id, version: u64) -> Self {
-        Self { cell, algorithm: None, burst: None, id, salt: cell.salt(), version }
-    }
-
-    /// For a token bucket that has no salt.
-    #[inline]
-    fn plain(cell: &'a PlanCell, id: Id, version: u64) -> Self {
-        Self { cell, algorithm: Some(Algorithm::TokenBucket), burst: None, id, salt: 0, version }
-    }
-
-    #[inline]
-    fn algorithm(&self) -> Algorithm {
-        self.algorithm.unwrap_or_else(|| self.cell.head().algorithm())
-    }
-
-    /// `algorithm` decides as its own does. As a constant, it spares a check the others.
-    #[inline]
-    fn params(&self, algorithm: Algorithm) -> Params {
-        let params = self.cell.params(algorithm);
-        Params { capacity: self.burst.unwrap_or(params.capacity), ..params }
-    }
-}
 
 /// Where a check gets its time.
 #[derive(Clone, Copy)]
@@ -188,26 +153,6 @@ impl Engine {
         slow_path_flags == HAS_BLOCKS && self.blocks.table().is_some_and(|it| it.surely_lacks(hash))
     }
 
-    /// `None` if its counts are not words, or it has no id, no record or no table.
-    #[inline(always)]
-    fn target_of(&self, choice: &Choice) -> Option<(&Table, Target<'_>)> {
-        let version = self.version();
-        let (pool, target) = match self.choose(choice) {
-            Chosen::Live(cell) => {
-                let head = cell.head();
-                (self.store.pool(head.pool()), Target::new(cell, head.id(), version))
-            }
-            Chosen::Policy(policy) => {
-                let cell = self.registry.find(&policy, self.owner_of_calls())?;
-                let (algorithm, burst) = (Some(policy.algorithm()), Some(policy.burst()));
-                let target = Target::new(cell, cell.head().id(), version);
-                (&self.store.first, Target { algorithm, burst, ..target })
-            }
-        };
-        Some((pool.table()?, target))
-            .filter(|_| target.id != NO_ID && target.algorithm().fits_a_word())
-    }
-
     /// One look at the key's home bucket, and one CAS.
     #[inline(always)]
     fn attempt(
@@ -279,94 +224,6 @@ impl Engine {
         target.cell.block_when_limited() == 0 && self.is_current(target.version)
     }
 
-    /// The second way, for a key that has been found not to be blocked.
-    #[inline(never)]
-    fn check_anywhere(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
-        let Some((table, target)) = self.target_of(&key.choice) else {
-            return self.check_without_word(key, cost, at);
-        };
-        self.follow_growth(table);
-        if target.algorithm().is_token_bucket() {
-            match self.search_and_check::<true>(table, &target, key.hash, cost, at) {
-                Some(Some(decision)) => return decision,
-                Some(None) => return self.check_generally(key, cost, at),
-                None => {}
-            }
-        }
-        self.check_until_done(table, &{ target }, key, cost, at)
-    }
-
-    #[inline(never)]
-    fn check_until_done(
-        &self,
-        table: &Table,
-        target: &Target<'_>,
-        key: &Key,
-        cost: u64,
-        at: Option<u64>,
-    ) -> Decision {
-        until_done(|| self.search_and_check::<false>(table, target, key.hash, cost, at))
-            .unwrap_or_else(|| self.check_generally(key, cost, at))
-    }
-
-    /// Decides for a key that is new or not at home. `None` if it loses a race. It has no decision if
-    /// the key has an account or another plan, or there is no room.
-    #[inline(always)]
-    fn search_and_check<const IS_TOKEN_BUCKET: bool>(
-        &self,
-        table: &Table,
-        target: &Target<'_>,
-        hash: u64,
-        cost: u64,
-        at: Option<u64>,
-    ) -> Option<Option<Decision>> {
-        let Target { cell, id, version, .. } = *target;
-        let algorithm = if IS_TOKEN_BUCKET { Algorithm::TokenBucket } else { target.algorithm() };
-        let (params, evicts, time) = (target.params(algorithm), cell.head().evicts(), Time::of(at));
-        let now = Cell::new(0);
-        let updater = Updater::<IS_TOKEN_BUCKET> {
-            engine: self,
-            table,
-            id,
-            params,
-            evicts,
-            version,
-            cost,
-            now,
-        };
-        let updated = table
-            .try_update(
-                hash ^ target.salt,
-                &updater,
-                #[inline(always)]
-                |entry| {
-                    // After the search: a CAS proves nothing about the time before that.
-                    let now = self.read(time);
-                    updater.now.set(now);
-                    let state = match entry {
-                        None => self.watermark.new_state(&params, now),
-                        Some(entry) if entry.id == id && entry.word < HAS_ACCOUNT => entry.word,
-                        Some(_) => return (Change::None, None),
-                    };
-                    match decide(&params, state, now, cost) {
-                        (outcome, Some(word)) => {
-                            (Change::Put(Entry { id, word }), Some((outcome, word)))
-                        }
-                        (outcome, None) => {
-                            let stands = outcome == Outcome::Limited
-                                && time.confirms_refusal(&params, state, now, cost)
-                                && self.starts_no_block(target);
-                            (Change::None, stands.then_some((outcome, state)))
-                        }
-                    }
-                },
-            )
-            .transpose()?;
-        let now = updater.now.get();
-        let decision = |(outcome, state)| Decision::deferred(outcome, params, state, now, cost);
-        Some(updated.ok().flatten().map(decision))
-    }
-
     #[inline(never)]
     fn check_without_word(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
         let (plan, call) = (self.read_plan(key), Call { at, ..Call::new(Request::check(cost)) });
@@ -384,34 +241,5 @@ impl Engine {
     #[inline(never)]
     fn check_generally(&self, key: &Key, cost: u64, at: Option<u64>) -> Decision {
         self.decide(*key, Call { at, ..Call::new(Request::check(cost)) }).decision
-    }
-
-    /// Starts loading the line that a check of the key under the limiter's own plan reads first.
-    #[inline]
-    pub(crate) fn prefetcher(&self) -> impl Fn(u64) {
-        let (table, salt) = (self.store.first.table(), self.own.cell().salt());
-        move |hash| table.map_or((), |table| table.prefetch(hash ^ salt))
-    }
-
-    /// Checks each hash at its cost under the limiter's own plan. Admissions share a clock reading.
-    #[inline]
-    pub(crate) fn check_each(&self, calls: &[(u64, u64)], mut decided: impl FnMut(Decision)) {
-        let target = self.target_of(&Choice::Own);
-        let mut now = self.clock.now_unfenced();
-        for (hash, cost) in calls.iter().map(|(hash, cost)| (Key::own(*hash).hash, *cost)) {
-            if let Some((table, target)) = &target
-                && self.may_take_fast_path(hash)
-                && let Some(decision) =
-                    self.attempt(table.latest(), target, hash, cost, Time::Shared(now))
-            {
-                decided(decision);
-                continue;
-            }
-            hint::rarely();
-            let decision = self.check_any(&Key::own(hash), cost, None);
-            // The calls after this one must not use an earlier time than it did.
-            now = decision.time().unwrap_or_else(|| self.clock.now_unfenced());
-            decided(decision);
-        }
     }
 }
