@@ -55,6 +55,12 @@ impl Log {
         self.newest.total.wrapping_sub(expired.before)
     }
 
+    /// The cost that counts at `now`, and was filed before `time`.
+    pub(crate) fn cost_before(&self, time: u64, period: u64, now: u64) -> u64 {
+        let Expired { first, before } = self.expired(period, now);
+        self.total_before(self.bisect(first, |entry| entry.time < time)).wrapping_sub(before)
+    }
+
     /// The span of a log that has just forgotten all that has expired.
     #[inline]
     pub(crate) fn unexpired(&self, params: &Params) -> LogGauge<'_> {

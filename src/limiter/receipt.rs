@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::group_rules::Correction;
-use crate::algorithm::ledger::Ticket;
 use crate::algorithm::{Figures, Request};
 use crate::decision::Decision;
 use crate::engine::{Admitted, ChargeRecord, Engine, Key};
@@ -22,21 +21,6 @@ impl Charge {
     /// Gives back up to `tokens`, and nothing ever after.
     pub(crate) fn refund(&mut self, tokens: u64) {
         self.engine.refund(&self.record.take(), tokens);
-    }
-
-    /// Trades the charge for one of now, or for a place in the queue under `ticket` if its turn comes
-    /// within `patience` nanoseconds.
-    pub(crate) fn renew(&mut self, ticket: Ticket, patience: u64) -> Result<(), Decision> {
-        if self.engine.is_fresh(&self.record) {
-            return Ok(());
-        }
-        // It queues first, or another call could take what the refund frees.
-        let deadline = self.engine.clock().now().saturating_add(patience);
-        let joined =
-            self.engine.join_queue((self.record.key, self.record.cost), ticket, deadline)?;
-        self.refund(u64::MAX);
-        self.record = joined.record;
-        Ok(())
     }
 }
 

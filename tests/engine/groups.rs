@@ -76,24 +76,19 @@ fn a_queued_limit_gives_its_delay_to_the_group() {
 
 #[cfg(feature = "tokio")]
 #[test]
-fn calls_that_a_queue_has_held_back_do_not_bunch_under_the_other_limits() {
-    use crate::task::Task;
-    let others = ["1/s", "fixed-window 1/s", "sliding-log 1/s", "leaky-bucket 1/s"];
-    for text in others {
-        let rig = Rig::new("leaky-bucket 10/s queue 100");
-        let other = rig.beside("other", text);
-        rig.check(0.0, 50).passes();
-        let (mut waits, mut went) = (Vec::new(), Vec::new());
-        for tenth in 0..120 {
-            let queue = rig.at(f64::from(tenth) / 10.0);
-            if tenth % 10 == 0 && tenth < 50 {
-                let limits = [other.limit(KEY), queue.limit(KEY).queued()];
-                waits.push(Task::queued(acquire_all(limits, 1).unwrap().wait()));
-            }
-            waits.retain_mut(|wait| wait.result().map(|it| went.push(it.map(|_| tenth))).is_none());
-        }
-        assert_eq!(went, [50, 60, 70, 80, 90].map(Ok), "{text}");
+fn calls_in_two_queues_go_at_the_later_of_their_turns() {
+    let rig = Rig::new("leaky-bucket 10/s queue 50");
+    let by_key = rig.beside("by key", "leaky-bucket 10/s queue 50");
+    let wait = |key| {
+        let limits = [rig.limiter.limit(KEY).queued(), by_key.limit(key).queued()];
+        crate::task::Task::new(acquire_all(limits, 1).unwrap().wait())
+    };
+    let (mut waits, mut went) = (Vec::from(["a", "b", "b"].map(wait)), Vec::new());
+    for tenth in 0..10 {
+        rig.at(f64::from(tenth) / 10.0);
+        waits.retain_mut(|wait| wait.result().map(|it| went.push(it.map(|_| tenth))).is_none());
     }
+    assert_eq!(went, [0, 1, 2].map(Ok));
 }
 
 #[cfg(feature = "tokio")]

@@ -228,6 +228,23 @@ fn a_refund_takes_nothing_that_a_credit_has_given_back() {
 }
 
 #[test]
+fn what_a_credit_took_from_a_refunded_call_comes_off_older_calls() {
+    // The 40 become 10, and the 50 stay.
+    for (text, time, later, used) in
+        [("sliding-counter 100/s", 1.0, 1.6, 54), ("sliding-log 100/s", 0.65, 1.25, 50)]
+    {
+        let rig = Rig::new(text);
+        rig.check(0.0, 40).passes();
+        let receipt = rig.at(time).acquire(KEY, 30).unwrap();
+        rig.limiter.credit(KEY, 30);
+        rig.check(time, 50).passes();
+        receipt.refund();
+        assert_eq!(rig.limiter.peek(KEY).used(), 60, "{text}");
+        assert_eq!(rig.at(later).peek(KEY).used(), used, "{text}");
+    }
+}
+
+#[test]
 fn a_from_first_window_opens_at_the_first_call_that_is_not_refunded() {
     // What three calls come to, in the order in which they settle, and when the window then ends.
     for (settled, end) in [

@@ -116,27 +116,6 @@ async fn a_waiting_request_follows_a_replaced_policy() {
 }
 
 #[tokio::test]
-async fn a_quota_whose_next_window_fills_during_the_wait_refuses_the_request() {
-    let clock = ManualClock::new();
-    let queue = limiter("queue", "leaky-bucket 1/2s queue 5", &clock);
-    let quota = limiter("quota", "fixed-window 3/h", &clock);
-    let layer = RateLimitLayer::new(queue).and(Rule::by_address(quota.clone()));
-    clock.set(Duration::from_secs(3_599));
-    through(&layer, anyone()).await;
-    let waiting = tokio::spawn(async move { through_tower(&layer, anyone()).await });
-    until(|| clock.waiters() == 1).await;
-
-    clock.advance(Duration::from_secs(1));
-    assert!(quota.check_n(&ip("192.0.2.1").into(), 3).is_allowed());
-    clock.advance(Duration::from_secs(1));
-    until(|| waiting.is_finished()).await;
-    let reply = waiting.await.unwrap();
-    assert_eq!(reply.status, 429);
-    assert_eq!(reply.header("retry-after").unwrap(), "3599");
-    assert_eq!(reply.json()["violated-policies"], serde_json::json!(["quota"]));
-}
-
-#[tokio::test]
 async fn leaving_the_middle_of_a_queue_gives_every_limit_back() {
     for algorithm in ["token-bucket", "gcra", "fixed-window", "sliding-counter", "sliding-log"] {
         let queue = frozen("leaky-bucket 1/s queue 5");

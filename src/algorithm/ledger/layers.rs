@@ -32,7 +32,13 @@ impl Layers {
         self.total - self.loose
     }
 
+    /// The debt at and below a receipt's layer. This alone takes a pass over the layers.
+    pub(crate) fn height(&self, serial: Serial) -> i128 {
+        self.amounts.values_down_from(serial).sum()
+    }
+
     /// Whether a receipt can still get all of `units` back.
+    #[cfg(feature = "shared")]
     pub(crate) fn owes(&self, serial: Serial, mut units: i128) -> bool {
         self.amounts.values_down_from(serial).any(|amount| {
             units -= amount;

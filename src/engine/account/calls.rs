@@ -9,7 +9,7 @@ use crate::engine::decide::{Decided, Effect};
 use crate::engine::record::ChargeLocation;
 use crate::engine::refund::Decrement;
 use crate::engine::wait_queue::{Wakeups, new_ticket};
-use crate::engine::word::Stop;
+use crate::engine::word::{Reading, Stop};
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
 use crate::policy::Algorithm;
 use crate::store::table::Change;
@@ -164,26 +164,6 @@ impl Engine {
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })
     }
 
-    /// Whether a receipt's charge counts just as one of now would, so that there is no use renewing it.
-    pub(crate) fn is_fresh(&self, record: &ChargeRecord) -> bool {
-        let ChargeLocation::Layer { serial, time } = record.location else { return false };
-        let is_fresh = |account: &mut Account, wakeups: &mut Wakeups| {
-            let algorithm = record.policy.algorithm();
-            (algorithm.fits_a_word() && algorithm != Algorithm::LeakyBucket).then_some(())?;
-            self.serve(account, wakeups);
-            #[cfg(feature = "shared")]
-            if self.is_shared() {
-                self.read_shared_word(account);
-            }
-            let word = self.on_account_count(account, |count| self.read_word(count))?;
-            Some(match word.plan.is_bucket() {
-                true => account.layers().owes(serial, word.bucket().units(record.cost)),
-                false => word.plan.params.window_of(word.state, word.now) <= time,
-            })
-        };
-        self.with_open_account(record.key.hash, record.salt, is_fresh).flatten().unwrap_or(false)
-    }
-
     /// Closes a receipt that has an entry in its count's account, and gives back `tokens` of it.
     pub(in crate::engine) fn close_receipt(&self, record: &ChargeRecord, tokens: u64) {
         self.with_open_account(record.key.hash, record.salt, |account, wakeups| {
@@ -246,17 +226,30 @@ impl Engine {
         };
         let before = total(account);
         account.layers().follow(before);
-        let mut reopens_at = None;
+        let (mut reopens_at, mut displaced) = (None, None);
         if let Decrement::Refund(record, tokens) = &mut decrement
-            && let ChargeLocation::Layer { serial, .. } = &record.location
+            && let ChargeLocation::Layer { serial, time } = &record.location
         {
+            let older = account.is_credited.then(|| self.older_cost(account, *time)).flatten();
+            // What a credit has taken from this charge, it would have taken from older ones.
+            let own = older.map(|(_, older)| (account.layers().height(*serial) - older).max(0));
             match *tokens == record.cost {
                 true => reopens_at = account.opener.refunded(*serial),
                 false => account.opener.kept(*serial),
             }
             *tokens = account.layers().refund(*serial, (*tokens).into()) as u64;
+            if let Some(((time, _), own)) = older.zip(own) {
+                let taken = (i128::from(*tokens) - own).max(0) as u64;
+                let location = ChargeLocation::Layer { serial: *serial, time };
+                displaced = Some((ChargeRecord { location, ..**record }, taken));
+                *tokens -= taken;
+            }
         }
         self.on_account_count(account, |count| self.lower_stored(count, decrement));
+        if let Some((record, tokens @ 1..)) = &displaced {
+            let refund = Decrement::Refund(record, *tokens);
+            self.on_account_count(account, |count| self.lower_stored(count, refund));
+        }
         if let Some(time) = reopens_at {
             self.on_account_count(account, |count| {
                 self.update_word(count, (0, None), &mut |found| match found.has_recovered() {
@@ -269,8 +262,28 @@ impl Engine {
         }
         let after = total(account);
         match decrement {
-            Decrement::Credit(_) => account.layers().refill((before - after).max(0)),
+            Decrement::Credit(_) => {
+                account.is_credited = true;
+                account.layers().refill((before - after).max(0));
+            }
             Decrement::Refund(..) => account.layers().follow(after),
         }
+    }
+
+    /// Under a sliding log or counter, the latest time before `time` that a charge can be filed under,
+    /// and the cost up to then that still counts.
+    fn older_cost(&self, account: &Account, time: u64) -> Option<(u64, i128)> {
+        let period = account.plan.params.scale;
+        if account.plan.is_log() {
+            let cost = self.on_account_count(account, |count| {
+                self.with_log(count, |log, now| log.cost_before(time, period, now))
+            })?;
+            return Some((time.checked_sub(1)?, cost.into()));
+        }
+        (account.plan.params.algorithm == Algorithm::SlidingCounter).then_some(())?;
+        let word = self.on_account_count(account, |count| self.read_word(count))?;
+        let before = time.checked_sub(period)?;
+        let state = word.plan.params.refund_window(word.state, word.now, before, u64::MAX);
+        Some((before, word.total() - Reading { state, ..word }.total()))
     }
 }

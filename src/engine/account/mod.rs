@@ -37,6 +37,8 @@ pub(super) struct Account {
     is_flagged: bool,
     /// Whether its last receipt has cleared the flag, so that it has only to be removed.
     is_closed: bool,
+    /// Whether a credit has lowered its window or log.
+    is_credited: bool,
     /// The time to which the ledger has been played.
     time: u64,
     /// When the key's block ends, as the ledger last saw it. Zero if it had none.
@@ -61,6 +63,7 @@ impl Account {
             plan,
             is_flagged,
             is_closed: false,
+            is_credited: false,
             time,
             blocked_until,
             ledger: None,

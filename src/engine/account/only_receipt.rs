@@ -66,7 +66,15 @@ impl Engine {
         record: &ChargeRecord,
         tokens: u64,
     ) -> bool {
-        let Account { hash, plan, is_flagged: true, queue: None, kept_until: 0, .. } = *account
+        let Account {
+            hash,
+            plan,
+            is_flagged: true,
+            is_credited: false,
+            queue: None,
+            kept_until: 0,
+            ..
+        } = *account
         else {
             return false;
         };

@@ -42,8 +42,7 @@ impl PendingRequest {
     pub(in crate::http) fn enqueued(mut self) -> Self {
         self.local = LocalCharge::all_of(&self.receipt).collect();
         let has_turn = |receipt: &mut Receipt| !self.set.is_dry_run && !receipt.delay().is_zero();
-        let receipt = self.receipt.local.take_if(has_turn);
-        self.turn = receipt.map(|it| it.wait().untraced().at_most_twice_delayed());
+        self.turn = self.receipt.local.take_if(has_turn).map(|it| it.wait().untraced());
         self
     }
 
@@ -118,7 +117,7 @@ impl PendingRequest {
         turn
     }
 
-    /// Fails if another limit fills meanwhile, or a policy is replaced by one that can never admit it.
+    /// Fails if a policy is replaced meanwhile by one that can never admit the request.
     async fn wait_for_local_turn(&mut self) -> Result<(), Decision> {
         if let Some(turn) = self.turn.take() {
             self.receipt.local = Some(turn.await?);

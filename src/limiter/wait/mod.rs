@@ -61,10 +61,6 @@ pub struct Wait {
     deadline: Option<u64>,
     /// Taken when the wait starts, and kept if its key changes tier.
     ticket: Option<Ticket>,
-    /// The places of the limits that had admitted the call when it last slept for another.
-    admitted_early: Vec<usize>,
-    /// How many nanoseconds it waits for one of those, if that has filled meanwhile.
-    renewal_patience: u64,
     is_traced: bool,
     #[cfg(any(feature = "tokio", feature = "any-runtime"))]
     timer: Timer,
@@ -80,9 +76,6 @@ type Waited = Result<Receipt, Decision>;
 
 impl Receipt {
     /// Waits for a reserved turn. From now on the turn moves up if a call ahead of it gives up.
-    ///
-    /// Of several limits, each counts the call as of the time that it goes. If one has filled by then,
-    /// the call waits for that too, ahead of later waiters.
     ///
     /// # Cancel safety
     ///
@@ -105,8 +98,6 @@ impl Wait {
             patience: None,
             deadline: None,
             ticket: None,
-            admitted_early: Vec::new(),
-            renewal_patience: u64::MAX,
             is_traced: true,
             #[cfg(any(feature = "tokio", feature = "any-runtime"))]
             timer: Timer::default(),
@@ -116,14 +107,6 @@ impl Wait {
     /// For a caller that reports the refusal itself, or waits again after it.
     pub(crate) fn untraced(mut self) -> Self {
         self.is_traced = false;
-        self
-    }
-
-    /// For a server, which should not hold a request until a quota's next hour. A limit that fills
-    /// during the receipt's delay may hold the call only as long again.
-    #[cfg(feature = "tower")]
-    pub(crate) fn at_most_twice_delayed(mut self) -> Self {
-        self.renewal_patience = self.receipt.as_ref().map_or(0, |it| nanos(it.delay()));
         self
     }
 
@@ -209,29 +192,11 @@ impl Wait {
             {
                 None
             }
-            // Each limit must count the call when it goes, or calls could bunch under it.
-            None if !self.admitted_early.is_empty() => {
-                let early = std::mem::take(&mut self.admitted_early);
-                let is_early = |(place, _): &(usize, _)| early.binary_search(place).is_ok();
-                for (_, charge) in receipt.charges_mut().enumerate().filter(is_early) {
-                    let key = charge.record.key;
-                    charge
-                        .renew(ticket, self.renewal_patience)
-                        .map_err(|refusal| traced(&charge.engine, key, refusal))?;
-                }
-                None
-            }
             None => {
                 self.call = None;
                 self.receipt.take().map(|receipt| Progress::Done(Ok(receipt.due(admitted))))
             }
-            Some((_, time, clock)) => {
-                let charges = receipt.charges().enumerate();
-                let charged =
-                    charges.filter(|(_, it)| it.record.cost > 0 && !it.record.is_waiting());
-                self.admitted_early = charged.map(|(place, _)| place).collect();
-                clock.sleep_until(time, ticket, waker).map(Progress::Sleep)
-            }
+            Some((_, time, clock)) => clock.sleep_until(time, ticket, waker).map(Progress::Sleep),
         })
     }
 
