@@ -161,3 +161,11 @@ fn no_rate_that_comes_with_a_call_is_taken_for_another() {
         rig.limiter.reset(KEY);
     }
 }
+
+#[test]
+fn a_log_files_a_call_under_the_time_that_its_caller_gives() {
+    let rig = Rig::new("sliding-log 10/min");
+    rig.at(100.0).check("other").passes();
+    rig.limiter.check_at(KEY, 10, Duration::from_secs(70)).passes();
+    rig.limiter.check(KEY).must_wait(30.0);
+}

@@ -127,7 +127,7 @@ mod tiers {
     }
 
     fn flood(limiter: &TieredLimiter<str>, tier: &str) {
-        (0..FLOOD).for_each(|key| _ = limiter.in_tier(tier).check_n(&key.to_string(), 2).passes());
+        (0..FLOOD).for_each(|key| _ = limiter.in_tier(tier).check_n(&key.to_string(), 3).passes());
     }
 
     #[test]
@@ -146,11 +146,12 @@ mod tiers {
     fn a_tier_that_stops_evicting_keeps_its_keys_in_room_that_another_takes_over() {
         for kind in KINDS {
             let limiter = limiter(kind, 10);
-            let refusing = Tier::new(of(kind, 10)).max_keys(16);
+            limiter.charge(KEY, 1).passes();
+            let refusing = Tier::new(of(kind, 1)).max_keys(16);
             limiter.update_tiers(|tiers| _ = tiers.set_tier("free", refusing)).unwrap();
             limiter.update_tiers(|tiers| _ = tiers.set_tier("guest", open_to_all(kind))).unwrap();
             flood(&limiter, "guest");
-            assert_eq!(limiter.peek(KEY).used(), 1, "{kind}");
+            assert_eq!(limiter.peek(KEY).used(), 2, "{kind}");
         }
     }
 

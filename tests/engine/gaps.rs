@@ -92,3 +92,15 @@ fn a_gap_outlasts_the_receipts_around_it() {
         assert_wait(rig.limiter.reserve(KEY, 1).unwrap().delay(), delay);
     }
 }
+
+#[test]
+fn a_wait_in_a_gap_is_told_of_those_ahead_and_of_a_block() {
+    let rig = Rig::new("leaky-bucket 1/s queue 100");
+    rig.check(0.0, 1).passes();
+    let [cancelled, _kept] = [50, 1].map(|cost| rig.limiter.reserve(KEY, cost).unwrap());
+    cancelled.cancel();
+    rig.limiter.block_for(KEY, seconds(10.0)).unwrap();
+    let _ahead = Task::queued(rig.limiter.wait(KEY, 3));
+    let refusal = at_once(&mut rig.limiter.wait(KEY, 2).within(seconds(12.0))).unwrap();
+    assert_wait(refusal.unwrap_err().retry_after().unwrap(), 13.0);
+}

@@ -258,3 +258,15 @@ fn after_a_power_cut_a_key_that_is_in_two_tables_keeps_the_larger_debt() {
         assert_eq!(file.open("10/h").peek(KEY).used(), 8);
     }
 }
+
+#[test]
+fn a_files_clock_is_the_monotonic_one_plus_its_offset() {
+    use rustix::time::{ClockId, clock_gettime};
+
+    let file = File::new();
+    drop(file.open("1/s"));
+    let monotonic = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap();
+    let time =
+        monotonic + Duration::from_nanos(Image::read(&file.path()).word(image::CLOCK_OFFSET));
+    assert!(time.abs_diff(std::time::UNIX_EPOCH.elapsed().unwrap()) < seconds(60.0));
+}

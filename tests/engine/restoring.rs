@@ -85,3 +85,14 @@ fn a_limiter_may_save_to_several_files_in_turn() {
         assert_eq!(reader.peek(KEY).used(), used);
     }
 }
+
+#[test]
+fn a_refund_does_not_move_a_from_first_window_that_the_save_has_too() {
+    let [saved, own] = [(); 2].map(|()| rig("fixed-window N/min from-first", 10));
+    saved.check(0.0, 5).passes();
+    let opener = own.limiter.acquire(KEY, 1).unwrap();
+    own.check(30.0, 1).passes();
+    restore(saved.at(30.0), &own.limiter);
+    opener.refund();
+    own.limiter.peek(KEY).passes().leaving(5).recovering_in(30.0);
+}

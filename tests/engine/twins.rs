@@ -73,4 +73,5 @@ fn a_limiter_that_has_seen_thousands_of_rates_answers_like_a_new_one() {
         rig.clock.advance(Duration::from_secs(3_600));
         assert!(twins[0].check(&key.to_string()).is_allowed(), "recovered keys keep their slots");
     }
+    assert_eq!(rig.others_call(0, 63), 63);
 }
