@@ -120,10 +120,6 @@ impl Key {
         self.clients.iter().any(|client| matches!(client.holding, Holding::Reservation { .. }))
     }
 
-    fn has_receipt_from(&self, tick: u64) -> bool {
-        self.clients.iter().any(|it| it.step.tick == tick && it.as_waiter().is_none())
-    }
-
     /// `None` under a bucket, or with no waiters.
     fn has_room_beside_waiters(&self, now: u64, cost: u64) -> Option<bool> {
         let waiters: Vec<_> = self.clients.iter().filter_map(Client::as_waiter).collect();
@@ -311,12 +307,6 @@ impl World {
             Op::Unblock => {
                 call!(unblock());
                 return self.block_until(id, 0);
-            }
-            // A log has one entry for each instant, and cannot tell whose part of it a credit took.
-            Op::Credit
-                if plan.algorithm() == Algorithm::SlidingLog && key.has_receipt_from(self.tick) =>
-            {
-                return;
             }
             Op::Credit => {
                 let cost =

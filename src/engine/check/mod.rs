@@ -75,7 +75,8 @@ impl Engine {
 
     /// All that is compiled into the caller: the first way, under the default plan or a token bucket
     /// that came with the call. The other ways take copies, so that the key can stay in registers.
-    #[inline(always)]
+    /// A debug build has one copy, since each would be compiled whole, with all its branches.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn check_inline(&self, key: Key, cost: u64, at: Option<u64>) -> Decision {
         let (cell, version) = (&self.default_plan.cell, self.default_plan.version());
         macro_rules! attempt {

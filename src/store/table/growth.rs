@@ -79,6 +79,7 @@ impl Table {
     /// Grows until `keys` fill at most half of the table, or it has reached its largest.
     #[cfg(feature = "tiers")]
     pub(crate) fn reserve(&self, keys: usize) -> Result<(), crate::Error> {
+        self.is_reserved.store(true, Ordering::Relaxed);
         let slots = |level: &Level| level.lines().len() * super::slot::LINE_SLOTS;
         while slots(self.latest()) < 2 * keys
             && self.finish_growing().is_some_and(|it| self.grow(it))

@@ -31,6 +31,8 @@ mod size;
 mod slot;
 mod vacancy;
 
+use std::sync::atomic::AtomicBool;
+
 use once_cell::race::OnceBox;
 
 use super::array::Array;
@@ -114,6 +116,9 @@ pub(crate) struct Table {
     levels: [OnceBox<Level>; LEVELS],
     size: Size,
     memory: Memory,
+    /// Whether it has been given room in advance, so that no call should allocate. Relaxed: it only
+    /// says when to grow.
+    is_reserved: AtomicBool,
     /// Orders the tables of one limiter.
     precedence: u64,
     pub label: TableLabel,
@@ -139,6 +144,7 @@ impl Table {
                 levels,
                 size,
                 memory,
+                is_reserved: AtomicBool::new(false),
                 precedence,
                 label: TableLabel::default(),
             };

@@ -156,7 +156,10 @@ impl Table {
     #[inline]
     fn grows_freely(&self, level: &Level) -> bool {
         let is_small = level.lines().len() * LINE_SLOTS < ROOMY_SLOTS;
-        is_small && self.size.max_keys.is_none() && !self.size.is_for_few_keys()
+        is_small
+            && self.size.max_keys.is_none()
+            && !self.size.is_for_few_keys()
+            && !self.is_reserved.load(Ordering::Relaxed)
     }
 
     /// Whether a small table keeps giving slots to the same keys. Those that recover between their
