@@ -37,7 +37,7 @@ without() {
 without 'a CAS that compares the tag (T1)' table::a_charge_races_reuse_by_a_lookalike \
     store/table/slot.rs '[self.tag.0, self.word]' '[self.slot.0.load()[0], self.word]' 'fn swap('
 without "a second look at a refusal's slot (T1)" table::a_refusal_races_reuse engine/check/mod.rs \
-    'seen.is_unchanged()' 'true' 'fn charge_slot('
+    'seen.is_unchanged()' 'true' 'fn attempt('
 without 'a tombstone (T2)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
     store/table/slot.rs 'self.swap(TOMBSTONE)' 'self.swap([0, 0])'
 without 'the count of keys past a bucket (T3)' table::a_key_past_its_home_is_found_while_a_neighbour_leaves \
@@ -77,10 +77,10 @@ without 'a level that is still the latest after a claim (G4)' growth::an_insert_
 
 # Plans and their ids
 without "a check's second load of the version (P1)" tiers::a_check_stalls_while_its_plan_is_rewritten \
-    engine/check/mod.rs 'self.is_current(target.version)' 'true' 'fn charge_slot('
+    engine/check/mod.rs 'self.is_current(target.version)' 'true' 'fn attempt('
 without 'the same after reading the copy of the default plan (P1)' \
     tiers::a_check_stalls_while_the_default_plan_is_copied engine/check/mod.rs \
-    'self.is_current(target.version)' 'true' 'fn charge_slot('
+    'self.is_current(target.version)' 'true' 'fn attempt('
 without 'the same after reading a record (P1)' conversion::a_record_is_read_while_its_id_is_reused \
     engine/word.rs 'self.is_current(plan.version)' 'true' 'fn reading_of('
 without 'the fence before that load (P1)' conversion::a_plan_is_read_while_its_cell_is_rewritten \
@@ -101,7 +101,7 @@ without 'the fence before that look (P3)' conversion::an_insert_races_the_freein
 without 'the account flag (P4)' accounts::a_check_races_a_waiter_that_joins engine/word.rs \
     'count.account.is_some()' 'false' 'fn update_word('
 without 'a check that heeds the flag (P4)' accounts::a_check_races_the_first_receipt engine/check/mod.rs \
-    'state < HAS_ACCOUNT' 'true' 'fn charge_slot('
+    'state < HAS_ACCOUNT' 'true' 'fn attempt('
 without 'a reset that heeds the flag (P4)' accounts::a_reset_races_a_waiter_and_a_check engine/reset.rs \
     'entry.word >= HAS_ACCOUNT' 'false'
 without 'clearing the flag whenever an account closes (P4)' accounts::a_call_races_the_last_receipt \

@@ -19,7 +19,7 @@ use crate::algorithm::{
 use crate::clock::SLACK;
 use crate::decision::Decision;
 use crate::policy::Algorithm;
-use crate::store::table::{Level, Snapshot};
+use crate::store::table::Level;
 use crate::sync::hint;
 use target::Target;
 
@@ -51,6 +51,11 @@ impl Time {
             Self::Shared(_) => false,
         }
     }
+}
+
+enum Step {
+    Store(u64),
+    Refuse,
 }
 
 /// The outcome, and the state to store if the call is charged.
@@ -172,29 +177,17 @@ impl Engine {
             None => level.find_at_home(key, target.id)?,
         };
         let (now, algorithm) = (self.read(time), target.algorithm());
-        if algorithm.is_token_bucket() {
-            return self.charge_slot(seen, (target, Algorithm::TokenBucket), (now, time), cost);
-        }
-        hint::rarely();
-        per_algorithm!(
-            algorithm,
-            |ALGORITHM| self.charge_slot(seen, (target, ALGORITHM), (now, time), cost),
-            None
-        )
-    }
-
-    #[inline(always)]
-    fn charge_slot(
-        &self,
-        seen: Snapshot<'_>,
-        (target, algorithm): (&Target<'_>, Algorithm),
-        (now, time): (u64, Time),
-        cost: u64,
-    ) -> Option<Decision> {
-        let (state, params) = (seen.word, target.params(algorithm));
-        (state < HAS_ACCOUNT && self.is_current(target.version)).then_some(())?;
-        let (outcome, charged) = decide(&params, state, now, cost);
-        if let Some(charged) = charged {
+        let (params, step) = if algorithm.is_token_bucket() {
+            self.next_step(seen.word, (target, Algorithm::TokenBucket), (now, time), cost)?
+        } else {
+            hint::rarely();
+            per_algorithm!(
+                algorithm,
+                |ALGORITHM| self.next_step(seen.word, (target, ALGORITHM), (now, time), cost)?,
+                return None
+            )
+        };
+        if let Step::Store(charged) = step {
             if seen.replace_word(charged) {
                 return Some(Decision::deferred(Outcome::Allowed, params, charged, now, cost));
             }
@@ -205,11 +198,33 @@ impl Engine {
         }
         hint::rarely();
         // A refusal has no CAS to prove its word.
-        let stands = outcome == Outcome::Limited
-            && time.confirms_refusal(&params, state, now, cost)
-            && self.starts_no_block(target)
-            && seen.is_unchanged();
-        stands.then_some(Decision::deferred(Outcome::Limited, params, state, now, cost))
+        (self.starts_no_block(target) && seen.is_unchanged()).then_some(Decision::deferred(
+            Outcome::Limited,
+            params,
+            seen.word,
+            now,
+            cost,
+        ))
+    }
+
+    /// `None` if the check has to go another way.
+    #[inline(always)]
+    fn next_step(
+        &self,
+        state: u64,
+        (target, algorithm): (&Target<'_>, Algorithm),
+        (now, time): (u64, Time),
+        cost: u64,
+    ) -> Option<(Params, Step)> {
+        let params = target.params(algorithm);
+        (state < HAS_ACCOUNT && self.is_current(target.version)).then_some(())?;
+        let (outcome, charged) = decide(&params, state, now, cost);
+        if let Some(charged) = charged {
+            return Some((params, Step::Store(charged)));
+        }
+        hint::rarely();
+        (outcome == Outcome::Limited && time.confirms_refusal(&params, state, now, cost))
+            .then_some((params, Step::Refuse))
     }
 
     #[inline(always)]
