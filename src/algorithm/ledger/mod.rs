@@ -186,7 +186,8 @@ impl Ledger {
                 break minted.min(call.start);
             } else if is_head && call.start + units > self.seen {
                 // The word does not hold its cost yet, so a check could take the same tokens.
-                break minted;
+                // It keeps what it has saved up.
+                break minted - self.head_excess;
             }
             self.refill_to(due.min(call.start));
             let Some(turns) = self.turns.as_mut().filter(|_| !is_head) else {
@@ -257,12 +258,11 @@ impl Ledger {
         self.layers.refill(bucket.units(tokens));
     }
 
-    /// Where `cost` fits between the reserved turns, with `waiting` tokens to go before it.
+    /// The start of a gap that `cost` fits, if there is room for `waiting` tokens too.
     pub(crate) fn gap_for(&self, waiting: i128, cost: u64, bucket: &BucketGauge) -> Option<i128> {
         let turns = self.turns.as_ref()?;
         let has_room = self.packed_end(waiting + i128::from(cost), bucket) <= turns.end(bucket)?;
-        let start = turns.gap_for(self.base(), cost, bucket).filter(|_| has_room)?;
-        Some(start.max(self.base() + bucket.units(waiting)))
+        turns.gap_for(self.base(), cost, bucket).filter(|_| has_room)
     }
 
     fn end(&self, waiting: i128, bucket: &BucketGauge) -> i128 {

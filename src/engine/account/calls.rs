@@ -2,6 +2,7 @@
 
 use super::Account;
 use super::queue::Queue;
+use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::ledger::Withdrawn;
 use crate::algorithm::{Figures, MaxDelay, Outcome, Request};
 use crate::decision::Decision;
@@ -80,7 +81,7 @@ impl Engine {
                     && call.effect == Effect::Receipt
                     && !account.has_waiters()
                     && ledger.gap_for(0, *cost, bucket).is_some()
-                    && bucket.gives_turns(*cost, *max_delay)
+                    && BucketGauge::new(&plan.params, 0, 0).gives_turns(*cost, *max_delay)
                 {
                     *max_delay = MaxDelay::Until(u64::MAX);
                 }
@@ -123,7 +124,8 @@ impl Engine {
                 (account.waiting_cost(), account.queue.as_deref().and_then(Queue::head));
             location = match (call.effect, &mut account.ledger) {
                 (Effect::Receipt, Some(ledger))
-                    if !decision.delay().is_zero() || plan.is_bucket() && waiting > 0 =>
+                    if !decision.delay().is_zero()
+                        || plan.is_bucket() && waiting > 0 && !self.is_shared() =>
                 {
                     let (bucket, head) = (before.bucket(), head.map(|(head, _)| head));
                     let (ticket, start) =
