@@ -181,7 +181,7 @@ impl Log {
         self.merge(length.next_power_of_two().ilog2())
     }
 
-    /// [`coarsen`](Self::coarsen)s a full log, so that it has room for a call at `now`.
+    /// [`coarsen`](Self::coarsen)s a full log, for a call at `now` that is recorded next.
     pub(crate) fn coarsen_for_room(&mut self, now: u64) -> u64 {
         let merged = self.coarsen(self.capacity() / 2, now);
         if self.len() < self.capacity() {
@@ -189,7 +189,6 @@ impl Log {
         }
         // Only with two entries. The later is in the span of `now`, and so shares the call's.
         self.newest.time = self.newest.time.max(now);
-        self.entries.set(self.len() - 1, self.newest);
         merged + 1
     }
 

@@ -96,7 +96,7 @@ pub(crate) fn grant(gauge: &impl Gauge, request: Request) -> Grant {
                 return Grant { at, ..Grant::refused(Outcome::Limited) };
             }
             (Some(Turn::At(at)), MaxDelay::Until(deadline)) if at > deadline => {
-                return Grant { at: Some(at), ..Grant::refused(Outcome::Limited) };
+                return Grant::refused(Outcome::Limited);
             }
             (Some(Turn::At(at)), _) => return Grant { at: Some(at), ..Grant::allowed(cost) },
         },

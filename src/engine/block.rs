@@ -52,14 +52,14 @@ impl Engine {
         self.blocks.end_of(hash).filter(|end| *end > now)
     }
 
-    /// The time, and how much longer the key is blocked then. The clock is read only if it has been.
+    /// How much longer the key is blocked. The clock is read only if it has been.
     #[inline]
-    pub(super) fn block_left(&self, hash: u64, at: Option<u64>) -> Option<(u64, u64)> {
+    pub(super) fn block_left(&self, hash: u64, at: Option<u64>) -> Option<u64> {
         let mut end = self.blocks.end_of(hash)?;
         loop {
             let now = at.unwrap_or_else(|| self.clock.now());
             if end > now {
-                return Some((now, end - now));
+                return Some(end - now);
             }
             // It may have been extended before it ran out.
             end = self.blocks.end_of(hash).filter(|latest| *latest != end)?;
@@ -83,7 +83,7 @@ impl Engine {
         call: Call,
         decide: impl FnOnce() -> Admitted,
     ) -> Admitted {
-        let Some((now, left)) = self.block_left(key.hash, call.at) else {
+        let Some(left) = self.block_left(key.hash, call.at) else {
             let mut decided = decide();
             if call.charges() {
                 decided.decision = self.block_if_limited(key, decided.decision, call.at);
@@ -94,7 +94,7 @@ impl Engine {
             let Admitted { decision, record } = decide();
             return Admitted { decision: decision.during_block(decision.outcome(), left), record };
         }
-        let peek = Call { effect: Effect::Peek, at: Some(now), ..call };
+        let peek = Call { effect: Effect::Peek, ..call };
         let Admitted { decision, mut record } = self.decide_by_policy(key, peek, || self.plan(key));
         let outcome = if call.request.least() == 0 { Outcome::Allowed } else { Outcome::Blocked };
         record.take();

@@ -94,7 +94,7 @@ impl Engine {
     /// A waiter's refusal, with the figures of its key and of any block.
     fn refuse_waiter(&self, key: Key, refusal: Decision) -> Decision {
         let (refusal, left) = (self.with_standing(key, refusal), self.block_left(key.hash, None));
-        left.map_or(refusal, |(_, left)| refusal.during_block(Outcome::Blocked, left))
+        left.map_or(refusal, |left| refusal.during_block(Outcome::Blocked, left))
     }
 
     fn join_bucket(

@@ -29,7 +29,7 @@ impl Engine {
     fn peek_with_block(&self, account: &Account, key: Key, cost: u64) -> Decision {
         let (left, peeked) =
             (self.block_left(key.hash, None), self.peek_locked(account, key, cost));
-        left.map_or(peeked, |(_, left)| peeked.during_block(Outcome::Blocked, left))
+        left.map_or(peeked, |left| peeked.during_block(Outcome::Blocked, left))
     }
 
     /// A check with a receipt, which starts no block.

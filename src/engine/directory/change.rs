@@ -187,7 +187,7 @@ impl TierChange<'_> {
         });
         let old = listed.number(listed_as);
         let change = || match number {
-            Some(number) => _ = listed.put_number(listed_as, number),
+            Some(number) => listed.put_number(listed_as, number),
             None => listed.remove(listed_as),
         };
         match key {

@@ -79,9 +79,9 @@ impl Table {
         })
     }
 
-    /// False if there is no room.
-    pub(crate) fn put_number(&self, key: u64, number: u64) -> bool {
-        !matches!(self.update_number(key, |_| false, |_| Some(number)), Updated::Full)
+    /// It stores nothing if there is no room.
+    pub(crate) fn put_number(&self, key: u64, number: u64) {
+        self.update_number(key, |_| false, |_| Some(number));
     }
 
     pub(crate) fn remove(&self, key: u64) {
