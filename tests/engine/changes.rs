@@ -221,3 +221,46 @@ fn a_debt_above_both_bursts_is_paid_at_the_old_rate() {
         rig.check(0.0, 1).must_wait(9.01);
     }
 }
+
+#[test]
+fn a_change_leaves_the_rate_of_a_receipt_under_another_policy() {
+    let rig = Rig::new("10/20s");
+    let slow = rig.limiter.under(policy("10/100s"));
+    let _open = slow.acquire(KEY, 10).unwrap();
+    rig.limiter.set_policy(policy("10/10s")).unwrap();
+    rig.at(5.0);
+    slow.peek(KEY).must_wait(5.0);
+}
+
+#[test]
+fn a_count_with_an_open_receipt_stays_right_through_hundreds_of_changes() {
+    let rig = Rig::new("fixed-window 1000/s");
+    let _open = rig.at(100.0).acquire(KEY, 1_000).unwrap();
+    for change in 1..=600 {
+        rig.limiter.set_policy(of("fixed-window N/s", 4_000_000_000 - change)).unwrap();
+        rig.limiter.credit(KEY, 1);
+        assert_eq!(rig.limiter.peek(KEY).used(), 1_000 - change);
+    }
+}
+
+#[test]
+fn a_debt_keeps_its_old_rate_through_hundreds_of_changes_after_thousands_of_rates() {
+    let rig = Rig::new("1000/s").out_of_ids();
+    rig.check(0.0, 1_000).passes();
+    for change in 0..600 {
+        rig.limiter.set_policy(of("N/h", 1 + change % 2)).unwrap();
+        assert_eq!(rig.limiter.peek(KEY).used(), 1_000, "{change}");
+    }
+    rig.check(1.0, 1).passes();
+}
+
+#[test]
+fn replacing_a_policy_by_itself_moves_its_horizon() {
+    let rig = Rig::new("3999999999/s");
+    for years in (0..200).step_by(9) {
+        let time = f64::from(years) * 365.0 * 86_400.0;
+        rig.at(time).replace_policy(policy("3999999999/s")).unwrap();
+        rig.check(time, 3_999_999_999).passes();
+        rig.check(time + 2.0, 3_999_999_999).passes();
+    }
+}

@@ -241,3 +241,73 @@ fn a_logs_waiters_go_as_enough_of_its_calls_have_expired_for_all_of_them() {
     rig.limiter.set_policy(policy("sliding-log 9/min")).unwrap();
     second.result().unwrap().unwrap_err().must_wait(50.0);
 }
+
+#[test]
+fn the_first_waiter_saves_up_a_cost_above_the_burst_during_a_block() {
+    let rig = Rig::new("1/s burst 4");
+    rig.limiter.block_for(KEY, seconds(20.0)).unwrap();
+    let told = |cost| refusal(rig.limiter.wait(KEY, cost).within(Duration::ZERO)).retry_after();
+    assert_wait(told(10).unwrap(), 20.0);
+    let _first = Task::queued(rig.limiter.wait(KEY, 10).within(seconds(20.0)));
+    assert_wait(told(1).unwrap(), 21.0);
+    Task::queued(rig.limiter.wait(KEY, 1).within(seconds(21.0)));
+}
+
+#[test]
+fn a_refused_wait_is_told_of_waiters_that_went_late_or_missed_their_deadlines() {
+    for has_deadline in [false, true] {
+        let rig = Rig::new("sliding-log 10/min");
+        rig.check(0.0, 10).passes();
+        let wait = |patience| rig.limiter.wait(KEY, 10).within(seconds(patience));
+        let patience = [1e3, if has_deadline { 120.0 } else { 1e3 }, 1e3];
+        let _ahead = patience.map(|it| Task::queued(wait(it)));
+        rig.at(70.0);
+        let left = if has_deadline { 120.0 } else { 180.0 };
+        refusal(wait(0.0)).must_wait(left).recovering_in(left);
+    }
+}
+
+#[test]
+fn a_waiter_keeps_what_it_has_saved_up_when_the_rate_changes() {
+    let rig = Rig::new("1/s burst 2");
+    rig.check(0.0, 2).passes();
+    let mut waiter = Task::queued(rig.limiter.wait(KEY, 10));
+    rig.at(8.0).set_policy(policy("2/s burst 2")).unwrap();
+    assert!(waiter.result().is_none());
+    rig.at(9.0);
+    assert!(waiter.result().unwrap().is_ok());
+}
+
+#[test]
+fn a_check_that_yields_to_a_waiter_is_not_shown_as_charged() {
+    let rig = Rig::new("10/10s");
+    rig.check(0.0, 10).passes();
+    let _waiter = Task::queued(rig.limiter.wait(KEY, 1));
+    let refusal = rig.limiter.under(policy("10/10s burst 30")).check_n(KEY, 5);
+    assert_eq!((refusal.outcome(), refusal.used()), (Outcome::Limited, 11));
+}
+
+#[test]
+fn a_waiter_converts_the_debt_at_its_turn_also_after_thousands_of_rates() {
+    let rig = Rig::new("1/s").out_of_ids();
+    let [fast, slow] = ["10/100s", "10/200s"].map(|text| rig.limiter.under(policy(text)));
+    fast.check_n(KEY, 10).passes();
+    let mut waiter = Task::queued(slow.wait(KEY, 1));
+    rig.at(10.0);
+    assert!(waiter.result().unwrap().is_ok());
+    slow.peek(KEY).must_wait(20.0).recovering_in(200.0);
+}
+
+#[test]
+fn a_long_queue_that_moves_on_after_one_has_left_refuses_no_timely_wait() {
+    let rig = Rig::new("fixed-window 10/min");
+    rig.check(0.0, 10).passes();
+    let wait = |patience| Task::queued(rig.limiter.wait(KEY, 10).within(seconds(patience)));
+    let mut waiters: Vec<_> = (0..100).map(|_| wait(1e6)).collect();
+    for minute in 1..20 {
+        waiters.pop();
+        rig.at(f64::from(minute) * 60.0);
+        assert!(waiters.remove(0).result().unwrap().is_ok());
+        waiters.push(wait((waiters.len() + 1) as f64 * 60.0));
+    }
+}

@@ -137,3 +137,68 @@ fn without_keep_usage_a_credit_reaches_the_count_of_each_named_tier() {
     limiter.credit(KEY, 2);
     assert_eq!(named.map(|tier| tier.peek(KEY).used()), [3, 3]);
 }
+
+#[test]
+fn a_large_count_outlasts_a_small_limit_and_then_another_shape() {
+    let (limiter, kind) = (limiter("N/h", &ManualClock::new()), "fixed-window N/s");
+    let set = |policy| {
+        let mut tiers = limiter.tiers();
+        tiers.set_tier_policy("free", policy);
+        limiter.replace_tiers(tiers).unwrap();
+    };
+    set(of(kind, 4_000_000_000));
+    limiter.check_n(KEY, 3_999_999_999).passes();
+    [of(kind, 10), of("N/h", 10), of(kind, 4_000_000_000)].into_iter().for_each(set);
+    limiter.peek(KEY).passes().leaving(1);
+}
+
+#[test]
+fn a_refusal_in_another_tier_leaves_a_window_in_its_own() {
+    let limiter = limiter("fixed-window N/h", &ManualClock::new());
+    limiter.check(KEY).passes();
+    limiter.in_tier("team").check_n(KEY, 30).gets_limited();
+    let stats: HashMap<_, _> = limiter.stats().into_iter().collect();
+    assert_eq!(["free", "team"].map(|it| stats[it].keys_in_debt), [1, 0]);
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn what_a_waiter_has_saved_up_is_no_burst_for_others_when_its_own_burst_rises() {
+    let clock = ManualClock::new();
+    let limiter = limiter("N/h", &clock);
+    let give = |text| limiter.update_tiers(|it| _ = it.assign_policy(KEY, policy(text))).unwrap();
+    give("1/s burst 2");
+    limiter.check_n(KEY, 2).passes();
+    let mut waiter = crate::task::Task::queued(limiter.wait(KEY, 10));
+    clock.advance(seconds(8.0));
+    give("1/s burst 5");
+    assert!(waiter.result().unwrap().is_ok());
+    limiter.peek(KEY).must_wait(1.0);
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_waiter_is_woken_only_once_the_whole_edit_is_in_force() {
+    use std::sync::{Arc, Mutex};
+    use std::task::{Context, Wake, Waker};
+
+    const KEYS: [&str; 2] = ["one", "other"];
+    struct Witness(TieredLimiter<str>, Mutex<Vec<[u64; 2]>>);
+    impl Wake for Witness {
+        fn wake(self: Arc<Self>) {
+            let limits = KEYS.map(|key| self.0.policy(key).count());
+            self.1.lock().unwrap().push(limits);
+        }
+    }
+
+    let witness = Arc::new(Witness(limiter("N/h", &ManualClock::new()), Mutex::default()));
+    let (limiter, waker) = (&witness.0, Waker::from(witness.clone()));
+    let _waits = KEYS.map(|key| {
+        limiter.check_n(key, 10).passes();
+        let mut wait = Box::pin(limiter.wait(key, 1));
+        assert!(wait.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        wait
+    });
+    limiter.update_tiers(|it| _ = it.assign(KEYS[0], "pro").assign(KEYS[1], "pro")).unwrap();
+    assert_eq!(*witness.1.lock().unwrap(), [[20; 2]; 2]);
+}

@@ -37,6 +37,8 @@ fn a_reservation_under_a_slower_rate_does_not_stretch_a_debt_above_the_burst() {
     rig.limiter.charge(KEY, 300).passes();
     let receipt = rig.limiter.under(policy("10/s burst 100")).reserve(KEY, 10).unwrap();
     assert_wait(receipt.delay(), 3.0);
+    let next = rig.limiter.under(policy("10/s burst 100")).reserve(KEY, 10).unwrap();
+    assert_wait(next.delay(), 4.0);
 }
 
 #[test]

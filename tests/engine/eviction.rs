@@ -107,6 +107,13 @@ fn keys_with_open_receipts_keep_their_slots_even_without_debt() {
     }
 }
 
+#[test]
+fn a_table_evicts_nobody_while_it_has_no_more_keys_than_its_size() {
+    let rig = Rig::tuned("1/h", |it| it.max_keys(3_000).when_full(WhenFull::EvictLeastUsed));
+    assert_eq!(rig.others_call(0, 3_000), 3_000);
+    assert_eq!(rig.limiter.stats().keys_in_debt, 3_000);
+}
+
 #[cfg(feature = "tiers")]
 mod tiers {
     use dripgate::{Tier, TieredLimiter, Tiers};
@@ -143,15 +150,33 @@ mod tiers {
     }
 
     #[test]
+    fn a_peek_or_a_move_among_tiers_that_evict_protects_no_key() {
+        let visits: [fn(&TieredLimiter<str>); 2] = [
+            |limiter| _ = limiter.in_tier("paid").peek(KEY),
+            |limiter| _ = limiter.in_tier("guest").check(KEY).gets_limited(),
+        ];
+        for (kind, visit) in KINDS[..2].iter().flat_map(|kind| [0, 1].map(|it| (kind, it))) {
+            let limiter = limiter(kind, 1_000);
+            let guest = Tier::new(of(kind, 1)).max_keys(8).when_full(WhenFull::EvictLeastUsed);
+            limiter.update_tiers(|tiers| _ = tiers.set_tier("guest", guest)).unwrap();
+            visits[visit](&limiter);
+            flood(&limiter, "free");
+            assert_eq!(limiter.peek(KEY).used(), 0, "{kind}, {visit}");
+        }
+    }
+
+    #[test]
     fn a_tier_that_stops_evicting_keeps_its_keys_in_room_that_another_takes_over() {
-        for kind in KINDS {
+        for (kind, next) in KINDS.into_iter().map(|it| (it, it)).chain([(KINDS[1], KINDS[0])]) {
             let limiter = limiter(kind, 10);
             limiter.charge(KEY, 1).passes();
-            let refusing = Tier::new(of(kind, 1)).max_keys(16);
-            limiter.update_tiers(|tiers| _ = tiers.set_tier("free", refusing)).unwrap();
+            let refusing = Tier::new(of(next, 1)).max_keys(16);
+            let mut tiers = limiter.tiers();
+            tiers.set_tier("free", refusing);
+            limiter.replace_tiers(tiers).unwrap();
             limiter.update_tiers(|tiers| _ = tiers.set_tier("guest", open_to_all(kind))).unwrap();
             flood(&limiter, "guest");
-            assert_eq!(limiter.peek(KEY).used(), 2, "{kind}");
+            assert_eq!(limiter.in_tier("paid").peek(KEY).used(), 2, "{kind}");
         }
     }
 

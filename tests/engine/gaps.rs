@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use dripgate::Outcome;
+
 use crate::polling::at_once;
-use crate::rig::{Expect, KEY, Rig, assert_wait, seconds};
+use crate::rig::{Expect, KEY, Rig, assert_wait, policy, seconds};
 use crate::task::Task;
 
 #[test]
@@ -103,4 +105,37 @@ fn a_wait_in_a_gap_is_told_of_those_ahead_and_of_a_block() {
     let _ahead = Task::queued(rig.limiter.wait(KEY, 3));
     let refusal = at_once(&mut rig.limiter.wait(KEY, 2).within(seconds(12.0))).unwrap();
     assert_wait(refusal.unwrap_err().retry_after().unwrap(), 13.0);
+}
+
+#[test]
+fn a_gap_is_found_behind_any_number_of_turns() {
+    let rig = Rig::new("leaky-bucket 1/s queue 100");
+    rig.check(0.0, 1).passes();
+    let reserve = || rig.limiter.reserve(KEY, 1).unwrap();
+    let mut turns: Vec<_> = (0..40).map(|_| reserve()).collect();
+    turns.remove(29).cancel();
+    assert_wait(reserve().delay(), 30.0);
+}
+
+#[test]
+fn a_gap_admits_no_reservation_that_is_larger_than_the_callers_queue() {
+    let rig = Rig::new("leaky-bucket 1/s queue 100");
+    rig.check(0.0, 1).passes();
+    let [cancelled, _kept] = [4, 1].map(|cost| rig.limiter.reserve(KEY, cost).unwrap());
+    cancelled.cancel();
+    let short = rig.limiter.under(policy("leaky-bucket 1/s queue 3"));
+    short.reserve(KEY, 4).unwrap_err().is(Outcome::Impossible);
+    assert_wait(short.reserve(KEY, 2).unwrap().delay(), 1.0);
+}
+
+#[test]
+fn waits_go_behind_a_reserved_turn_that_outlasts_a_block() {
+    let rig = Rig::new("leaky-bucket 1/s queue 100");
+    rig.check(0.0, 1).passes();
+    let [cancelled, _kept] = [10, 2].map(|cost| rig.limiter.reserve(KEY, cost).unwrap());
+    cancelled.cancel();
+    rig.limiter.block_for(KEY, seconds(12.0)).unwrap();
+    let _ahead = Task::queued(rig.limiter.wait(KEY, 3));
+    let refusal = at_once(&mut rig.limiter.wait(KEY, 1).within(Duration::ZERO)).unwrap();
+    assert_wait(refusal.unwrap_err().retry_after().unwrap(), 16.0);
 }

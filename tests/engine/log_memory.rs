@@ -124,3 +124,21 @@ fn ordinary_calls_give_back_idle_keys_memory() {
     assert!(idle.bytes < busy / 5, "{idle:?} against {busy}");
     assert_eq!(idle.early_evictions, 0);
 }
+
+#[test]
+fn at_the_cap_a_call_counts_for_at_most_four_entries_share_of_the_period_too_long() {
+    let rig = Rig::tuned("sliding-log 9000/1000s", |builder| builder.max_log_entries(64));
+    for second in 0..2_000 {
+        let used = rig.check(second as f64, 1).used();
+        assert!(((second + 1).min(1_000)..=1_000 + 4_000 / 64).contains(&used), "{second}: {used}");
+    }
+}
+
+#[test]
+fn a_call_that_shares_one_of_two_entries_counts_as_a_merge() {
+    let rig = Rig::tuned("sliding-log 9/h", |builder| builder.max_log_entries(2));
+    [30.0, 40.0, 50.0].into_iter().for_each(|time| _ = rig.check(time, 1).passes());
+    assert_eq!(rig.limiter.stats().log_merges, 1);
+    let used = [3_630.0, 3_649.0, 3_650.0].map(|time| rig.at(time).peek(KEY).used());
+    assert_eq!(used, [2, 2, 0]);
+}

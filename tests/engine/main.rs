@@ -15,6 +15,8 @@ mod directory;
 mod edges;
 mod eviction;
 mod extremes;
+#[cfg(all(target_os = "linux", feature = "cli", feature = "tokio"))]
+mod file_edges;
 mod full_table;
 #[cfg(feature = "tokio")]
 mod gaps;

@@ -218,3 +218,35 @@ fn listed_keys_of_a_sized_tier_have_their_room_before_they_call() {
     let limiter = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new()).build().unwrap();
     assert_eq!(gained(|| keys(1_000).for_each(|key| _ = limiter.check(&key).passes())), 0);
 }
+
+#[test]
+fn stats_count_all_that_a_larger_table_takes() {
+    let [small, large] = [100, 1_000].map(|keys| {
+        let mut rig = None;
+        let real = gained(|| rig = Some(Rig::tuned("1/h", |builder| builder.max_keys(keys))));
+        real - rig.unwrap().limiter.stats().bytes as i64
+    });
+    assert!(small.abs_diff(large) < 200, "{small} and {large} are not counted");
+}
+
+#[test]
+fn stats_count_what_a_log_needs_for_a_refund_far_back() {
+    let rig = Rig::new("sliding-log 1000/h");
+    let [early, _open] = [0.0, 1.0].map(|time| rig.at(time).acquire(KEY, 2).unwrap());
+    (2..900).for_each(|second| _ = rig.check(second.into(), 1).passes());
+    assert_counted(&rig, CLOSELY, || early.settle(1));
+}
+
+#[test]
+fn a_log_recovers_sooner_after_a_credit() {
+    let rig = Rig::new("sliding-log 10/min");
+    [0.0, 30.0, 59.0].into_iter().for_each(|time| _ = rig.check(time, 1).passes());
+    assert_eq!(rig.at(61.0).stats().keys_in_debt, 1);
+    rig.limiter.credit(KEY, 1);
+    assert_eq!(rig.at(90.0).stats().log_entries, 0);
+}
+
+#[test]
+fn a_direct_limiter_has_room_for_one_key() {
+    assert_eq!(dripgate::DirectLimiter::new(of("N/h", 1)).stats().capacity, 1);
+}

@@ -96,3 +96,49 @@ fn a_refund_does_not_move_a_from_first_window_that_the_save_has_too() {
     opener.refund();
     own.limiter.peek(KEY).passes().leaving(5).recovering_in(30.0);
 }
+
+#[test]
+fn a_small_count_is_restored_onto_a_large_one_without_lowering_it() {
+    let kind = "fixed-window N/s";
+    let [saved, own] = [(); 2].map(|()| rig(kind, 10));
+    saved.check(0.0, 1).passes();
+    let large = own.limiter.under(of(kind, 4_000_000_000));
+    large.check_n(KEY, 3_999_999_999).passes();
+    restore(&saved.limiter, &own.limiter);
+    large.peek(KEY).passes().leaving(1);
+}
+
+#[test]
+fn a_limiter_that_has_seen_thousands_of_rates_restores_the_usage_of_another() {
+    let (saved, own) = (rig("N/h", 10), rig("N/h", 10).out_of_ids());
+    let other = of("fixed-window N/d", 7);
+    saved.limiter.under(other).check_n(KEY, 5).passes();
+    restore(&saved.limiter, &own.limiter);
+    own.limiter.under(other).peek(KEY).passes().leaving(2);
+}
+
+#[cfg(feature = "tiers")]
+#[test]
+fn usage_that_no_tier_reads_yet_is_kept_in_its_tiers_room_and_outlasts_a_flood() {
+    use dripgate::{Tier, TieredLimiter, Tiers};
+
+    let daily = of("fixed-window N/d", 10);
+    let limiter = |paid: Option<Tier>| {
+        let free = Tier::new(of("N/h", 10)).max_keys(8).when_full(WhenFull::EvictLeastUsed);
+        let mut tiers = Tiers::new("free", free);
+        paid.into_iter().for_each(|paid| _ = tiers.set_tier("paid", paid));
+        let builder = TieredLimiter::<str>::builder(tiers).clock(ManualClock::new());
+        builder.saveable_with_secret("example", SECRET).build().unwrap()
+    };
+    for (paid, keys) in [(None, 1), (Some(Tier::new(of("N/h", 10))), 600)] {
+        let (saved, new, mut bytes) = (limiter(Some(Tier::new(daily))), limiter(paid), Vec::new());
+        let keys = || (0..keys).map(|key| format!("paid {key}"));
+        keys().for_each(|key| _ = saved.in_tier("paid").check(&key).passes());
+        saved.save(&mut bytes).unwrap();
+        assert_eq!(new.restore(&bytes[..]).unwrap().left_out, 0);
+        assert!(new.stats().iter().all(|(tier, stats)| tier == "paid" || stats.inserts <= 1));
+        (0..1_200).for_each(|key| _ = new.check_n(&key.to_string(), 3).passes());
+        new.replace_tiers(saved.tiers()).unwrap();
+        assert!(keys().all(|key| new.in_tier("paid").peek(&key).used() == 1));
+    }
+}

@@ -97,6 +97,12 @@ impl Rig {
         ages.map(rig).into()
     }
 
+    /// The same, once it has seen more rates than there are ids for.
+    pub fn out_of_ids(self) -> Self {
+        (1..3_700).for_each(|count| _ = self.limiter.under(of("N/d", count)).peek(""));
+        self
+    }
+
     /// Another limiter on the same clock.
     pub fn beside(&self, name: &str, text: &str) -> Limiter<str> {
         let builder = Limiter::builder(policy(text)).max_keys(1_000).name(name);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dripgate::{Decision, Limiter, ManualClock, Receipt};
 
-use crate::rig::{Rig, of, policy};
+use crate::rig::{Rig, policy};
 
 /// Those of a group have one shape, and rates at which a token takes whole seconds.
 pub const SHAPES: [&[&str]; 4] = [
@@ -55,8 +55,7 @@ pub fn assert_alike(twins: [&Limiter<str>; 2], clock: &ManualClock, texts: &[&st
 
 #[test]
 fn a_limiter_that_has_seen_thousands_of_rates_answers_like_a_new_one() {
-    let rig = Rig::tuned("1/s", |builder| builder.max_keys(64));
-    (1..3_700).for_each(|count| _ = rig.limiter.under(of("N/d", count)).peek(""));
+    let rig = Rig::tuned("1/s", |builder| builder.max_keys(64)).out_of_ids();
     let new = rig.beside("new", "1/s");
     for (texts, seed) in SHAPES.into_iter().flat_map(|it| (0..12).map(move |seed| (it, seed))) {
         assert_alike([&rig.limiter, &new], &rig.clock, texts, seed);

@@ -251,3 +251,17 @@ impl Snapshot<'_> {
         self.swap(TOMBSTONE)
     }
 }
+
+#[cfg(all(test, not(dripgate_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_is_for_its_own_key_alone_and_a_vacant_one_for_none() {
+        for id in [VACANT, PENDING, IDS.start, IDS.end - 1] {
+            for tag in [0, FROZEN].map(|frozen| Tag(Tag::new(1, id).0 | frozen)) {
+                assert_eq!([0, 1, 2].map(|key| tag.is_for(key)), [false, id != VACANT, false]);
+            }
+        }
+    }
+}

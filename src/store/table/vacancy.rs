@@ -272,6 +272,7 @@ fn percent_in_debt(level: &Level, lines: usize, caller: &impl Caller) -> usize {
 
 #[cfg(all(test, not(dripgate_loom)))]
 mod tests {
+    use super::ABANDONED_AFTER;
     use crate::store::table::{KEY_MASK, Size, Table};
 
     /// The bytes that a table gains by calls of these keys, each of which recovers at once.
@@ -291,5 +292,20 @@ mod tests {
         let among_a_flood =
             (0..300_000).map(|call| if call % 3 == 0 { call % 1_500 } else { call });
         assert!(growth(among_a_flood) < 540_000);
+    }
+
+    #[test]
+    fn a_full_table_takes_a_pending_slot_only_once_its_insert_is_abandoned() {
+        let table = Table::new(Size::new(Some(8))).unwrap();
+        for slot in table.latest().slots_on_path(7) {
+            slot.read().claim(8, table.begin_write().nonce.0).unwrap();
+        }
+        assert_eq!(table.entries().count(), 0);
+        let is_refused = |_: &u64| {
+            table.put_number(7, 1);
+            table.number(7).is_none()
+        };
+        let refusals = (0..ABANDONED_AFTER).take_while(is_refused).count() as u64;
+        assert!((1..ABANDONED_AFTER).contains(&refusals), "{refusals}");
     }
 }
