@@ -65,9 +65,56 @@ fn a_process_that_is_alone_answers_like_a_limiter_in_memory() {
 
 #[test]
 fn a_refused_wait_is_told_how_long_it_would_have_taken() {
-    assert_forecasts_hold(&["token-bucket 10/10s"], false, |text, clock| {
+    assert_forecasts_hold(&["token-bucket 10/10s", "leaky-bucket 10/10s"], true, |text, clock| {
         File::new().open_on(text, clock)
     });
+}
+
+#[test]
+fn a_wait_behind_blocked_waiters_counts_their_turns_from_the_blocks_end() {
+    let file = File::new();
+    let limiter = file.open("1/s burst 4");
+    limiter.block_for(KEY, seconds(20.0)).unwrap();
+    let _ahead = [(); 3].map(|()| Task::queued(limiter.wait(KEY, 4)));
+    let mut late = Task::new(limiter.wait(KEY, 4).within(seconds(31.0)));
+    assert_wait(late.result().unwrap().unwrap_err().retry_after().unwrap(), 32.0);
+    limiter.block_for(KEY, Duration::MAX).unwrap();
+    Task::queued(limiter.wait(KEY, 4));
+}
+
+#[test]
+fn a_refund_hands_out_no_turn_that_a_reservation_holds() {
+    for (holder, time) in [(0, 0.0), (1, 0.0), (0, 5.0), (1, 5.0)] {
+        let file = File::new();
+        let limiters = [(); 2].map(|()| file.open("leaky-bucket 1/s queue 100"));
+        let first = limiters[0].acquire(KEY, 4).unwrap();
+        drop(limiters[holder].reserve(KEY, 4).unwrap());
+        let _behind = limiters[0].reserve(KEY, 1).unwrap();
+        file.pass(time);
+        first.refund();
+        assert_wait(limiters[0].reserve(KEY, 1).unwrap().delay(), 9.0 - time);
+    }
+}
+
+#[test]
+fn a_refund_in_front_of_a_reservation_returns_what_that_leaves_of_the_burst() {
+    let file = File::new();
+    let [ours, theirs] = [(); 2].map(|()| file.open("10/10s"));
+    let receipts = [5, 5].map(|cost| ours.acquire(KEY, cost).unwrap());
+    let _held = theirs.reserve(KEY, 2).unwrap();
+    receipts.into_iter().for_each(|receipt| receipt.refund());
+    assert_eq!(ours.peek(KEY).used(), 4);
+}
+
+#[test]
+fn a_credit_does_not_hide_a_reservation_from_a_refund() {
+    let file = File::new();
+    let [ours, theirs] = [(); 2].map(|()| file.open("leaky-bucket 1/s queue 100"));
+    let first = ours.acquire(KEY, 4).unwrap();
+    let _held = theirs.reserve(KEY, 4).unwrap();
+    ours.credit(KEY, 1);
+    first.refund();
+    assert_eq!(ours.peek(KEY).used(), 7);
 }
 
 #[test]

@@ -287,3 +287,15 @@ fn waits_that_race_to_give_up_leave_no_key_overcharged() {
     });
     keys.iter().for_each(|key| assert_eq!(workers[0].peek(key).used(), 100, "{key}"));
 }
+
+#[test]
+fn a_waiter_that_a_refund_has_moved_up_does_not_fall_back_on_the_next_turn() {
+    let host = Host::new();
+    let [ours, theirs] = [0; 2].map(|_| host.worker("leaky-bucket 1/s queue 100"));
+    let receipt = ours.acquire(KEY, 4).unwrap();
+    let mut waiter = queue(&ours, 1, 4);
+    receipt.settle(1);
+    assert_eq!(theirs.reserve(KEY, 4).unwrap().delay(), Duration::from_secs(5));
+    host.pass(1_000);
+    assert_eq!(gone(&mut waiter), 1);
+}

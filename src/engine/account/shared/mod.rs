@@ -5,6 +5,7 @@ mod turns;
 mod waiters;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::Account;
 use super::opener::Opener;
@@ -13,7 +14,7 @@ use crate::algorithm::ledger::{Serial, Ticket};
 use crate::engine::decide::Decided;
 use crate::engine::record::ChargeLocation;
 use crate::engine::refund::Decrement;
-use crate::engine::shared::DecrementCount;
+use crate::engine::shared::{DecrementCount, Timeline};
 use crate::engine::word::{Reading, Stop};
 use crate::engine::{Call, ChargeRecord, Engine, Plan};
 use crate::policy::Algorithm;
@@ -31,6 +32,13 @@ pub(super) struct SharedAccount {
     /// Of reservations and of waiters.
     turns: BTreeMap<Ticket, HeldTurn>,
     cost_of_turns: i128,
+    /// The bare reservations among them, each with its step of the file's reserved time.
+    reservations: BTreeMap<Ticket, (Timeline, Range<u64>)>,
+    /// That time when the word was last read, and the timeline that it was of.
+    reserved: Option<(u64, Timeline)>,
+    /// That time at the last refund. The turns up to it may overlap later ones in the word, so their
+    /// gaps are not used again.
+    overlap_until: u64,
     /// Where the gaps end that this process has listed. Its next calls try them, or timeouts in two
     /// processes would drive the word ever further ahead.
     gap_ends: BTreeSet<u64>,
@@ -39,6 +47,14 @@ pub(super) struct SharedAccount {
 impl Account {
     fn shared(&mut self) -> &mut SharedAccount {
         self.shared.get_or_insert_default()
+    }
+
+    fn reserved_until(&mut self) -> u64 {
+        self.shared().reserved.map_or(0, |(time, _)| time)
+    }
+
+    fn note_refund(&mut self) {
+        self.shared().overlap_until = self.reserved_until().max(self.shared().overlap_until);
     }
 
     /// After a reset: no receipt is owed anything, and each waiter needs a new turn.
@@ -99,17 +115,41 @@ impl Engine {
         }
         if !word.plan.is_bucket() {
             return account.layers().follow(word.total());
-        } else if is_converted {
+        }
+        let reserved = self.follow_reservations(account, word);
+        if reserved.is_none() || refunded != Some(0) {
+            account.note_refund();
+        }
+        if is_converted {
             let [old, new] = [old, word.plan].map(|plan| i128::from(plan.params.unit.max(1)));
             account.layers().restate(|height| height.saturating_mul(new) / old);
             account.shared().gap_ends.clear();
         } else {
-            account.layers().refill(minted.saturating_sub(minted_before).into());
+            // A reservation's cost lies on top, but is no debt until its turn, and so cannot refill.
+            let refilled = minted.saturating_sub(minted_before);
+            let early = Reading { now: reserved.unwrap_or(0), ..*word }.bucket().minted;
+            let early = early.saturating_sub(minted_before).min(refilled);
+            account.layers().remove(early.into());
+            account.layers().refill((refilled - early).into());
         }
         let (bucket, layers) = (word.bucket(), account.layers());
         layers.remove(refunded.map_or(layers.total(), |tokens| bucket.units(tokens)));
         layers.follow(bucket.weight().into());
         account.keep_for_gaps(&bucket);
+    }
+
+    /// Notes until when the bucket has bare reservations, and returns what was noted before.
+    fn follow_reservations(&self, account: &mut Account, word: &Reading) -> Option<u64> {
+        let timeline = self.timeline_of(account, word.plan);
+        let noted = account.shared().reserved.replace((self.reserved_until(&timeline), timeline));
+        let (time, old) = noted?;
+        if old.epoch != timeline.epoch && self.reserved_until(&old) > word.now {
+            // After a credit, the new timeline does not know what lies behind the open receipts.
+            let (last, total) = (account.layers().last_serial(), account.layers().total());
+            account.layers().remove(total);
+            (account.shared().exact_above, account.shared().owed_above) = (last, last);
+        }
+        Some(time)
     }
 
     pub(super) fn read_shared_word(&self, account: &mut Account) -> Option<Reading> {
@@ -119,7 +159,7 @@ impl Engine {
     }
 
     /// Takes `units` off a bucket that still `is_as_wanted`, unless another process has credited or
-    /// converted it since `word`. False if it has not.
+    /// converted it, or reserved a later turn, since `word`. False if it has not.
     fn lower_shared_bucket(
         &self,
         account: &mut Account,
@@ -132,12 +172,13 @@ impl Engine {
         let units = units.clamp(0, word.bucket().weight().into()) as u64;
         let tokens = units.div_ceil(word.plan.params.unit.max(1));
         let _decrement = shared.decrements.begin(word.plan.slot_key(account.hash), Some(tokens));
-        let mut is_lowered = false;
+        let (mut is_lowered, reserved) = (false, account.shared().reserved);
         self.on_account_count(account, |count| {
             self.update_word(count, (0, None), &mut |found| {
                 let bucket = found.bucket();
                 is_lowered = found.plan.reads_as(&word.plan)
                     && is_as_wanted(found)
+                    && reserved.is_none_or(|(time, of)| self.reserved_until(&of) <= time)
                     && !self.decrements_by_others(account).has_credits_since(seen);
                 match units.min(bucket.weight()) {
                     units @ 1.. if is_lowered => found.put(bucket.full_at - units),
@@ -181,8 +222,15 @@ impl Engine {
         let SharedAccount { exact_above, owed_above, .. } = *account.shared();
         let age_tells = serial <= exact_above && serial > owed_above && tokens > 0;
         if word.plan.is_bucket() {
-            let bucket = word.bucket();
-            let by_layers = account.layers().refund(serial, bucket.units(tokens));
+            // Bare reservations keep their times, so only what is still owed at the last comes back.
+            let bucket = Reading { now: word.now.max(account.reserved_until()), ..*word }.bucket();
+            let refill = i128::from(bucket.minted - word.bucket().minted);
+            let layers = account.layers();
+            let is_owed = |it| it <= tokens && layers.owes(serial, refill + bucket.units(it));
+            let add_bit =
+                |sum, bit| Some(sum | 1u64 << bit).filter(|it| is_owed(*it)).unwrap_or(sum);
+            let owed = if refill > 0 { (0..u64::BITS).rev().fold(0, add_bit) } else { tokens };
+            let by_layers = layers.refund(serial, bucket.units(owed));
             // The rest of a cost above the burst had refilled by its turn.
             let is_paced = record.policy.algorithm() == Algorithm::LeakyBucket;
             let cost = if is_paced { record.cost } else { record.cost.min(record.policy.burst()) };
@@ -190,7 +238,9 @@ impl Engine {
                 age_tells.then(|| bucket.surely_owed((cost, time), &record.policy, tokens));
             let units = by_layers.max(by_age.unwrap_or(0).into());
             account.layers().remove(units - by_layers);
-            self.lower_shared_bucket(account, (word, units), |_| true);
+            if self.lower_shared_bucket(account, (word, units), |_| true) {
+                account.note_refund();
+            }
         } else if serial > exact_above {
             self.lower_window(account, Decrement::Refund(record, tokens));
         } else {

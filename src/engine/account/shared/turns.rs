@@ -1,6 +1,8 @@
 //! A turn in a shared bucket is an ordinary charge, whose place in the debt gives its time. A cancelled
 //! one comes off the word only if it is the last. Until then it is a gap, which any process can claim.
 
+use std::ops::Range;
+
 use super::SharedAccount;
 use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::ledger::{Serial, Ticket};
@@ -38,6 +40,7 @@ impl SharedAccount {
 
     pub(super) fn take(&mut self, ticket: Ticket) -> Option<HeldTurn> {
         let turn = self.turns.remove(&ticket)?;
+        self.reservations.remove(&ticket);
         self.cost_of_turns -= i128::from(turn.span.tokens);
         Some(turn)
     }
@@ -70,6 +73,18 @@ impl Account {
     }
 }
 
+/// When `cost` could go behind the word and `ahead` tokens more.
+pub(super) fn turn_behind(word: &Reading, plan: &Plan, (ahead, cost): (i128, u64)) -> Option<u64> {
+    let bucket = Reading { plan: word.plan.limited_as(plan), ..*word }.bucket();
+    bucket.turn_from(i128::from(bucket.full_at) + bucket.units(ahead), cost)
+}
+
+/// The earliest that any call in the gap can have been due.
+fn first_turn(timeline: &Timeline, gap: Span) -> u64 {
+    let bucket = BucketGauge::new(&timeline.plan.params, 0, 0);
+    bucket.turn_from(timeline.start_of(gap).into(), 1).map_or(u64::MAX, |time| time.max(1))
+}
+
 /// The whole tokens of a gap that have not refilled.
 fn unrefilled(gap: Span, word: &Reading) -> Span {
     let ahead = gap.end.saturating_sub(word.bucket().minted) / word.plan.params.unit.max(1);
@@ -82,13 +97,32 @@ impl Engine {
         self.shared.as_ref().map_or(0, |shared| shared.decrements.epoch(count))
     }
 
+    pub(super) fn timeline_of(&self, account: &Account, plan: Plan) -> Timeline {
+        Timeline { plan, slot_key: plan.slot_key(account.hash), epoch: self.epoch_of(account) }
+    }
+
+    pub(super) fn reserved_until(&self, timeline: &Timeline) -> u64 {
+        self.shared.as_ref().map_or(0, |shared| shared.gaps.reserved_until(timeline))
+    }
+
+    /// Tells all processes that a reservation keeps the time `due`, unless that has come.
+    fn keep_time(&self, account: &Account, due: u64) -> Option<(Timeline, Range<u64>)> {
+        let (timeline, now) = (self.timeline_of(account, account.plan), self.clock.now());
+        let shared = self.shared.as_ref().filter(|_| due > now)?;
+        Some((timeline, shared.gaps.reserve(&timeline, due, now)))
+    }
+
+    /// Tells them that it no longer does.
+    pub(super) fn give_up_time(&self, kept: Option<(Timeline, Range<u64>)>) {
+        if let (Some(shared), Some((timeline, step))) = (&self.shared, kept) {
+            shared.gaps.withdraw(&timeline, step, self.clock.now());
+        }
+    }
+
     /// The word, and its timeline. A credit that the word does not show has ended that timeline.
     fn read_timeline(&self, account: &mut Account) -> Option<(Reading, Timeline)> {
         let (epoch, word) = (self.epoch_of(account), self.read_shared_word(account)?);
-        Some((
-            word,
-            Timeline { plan: word.plan, slot_key: word.plan.slot_key(account.hash), epoch },
-        ))
+        Some((word, Timeline { epoch, ..self.timeline_of(account, word.plan) }))
     }
 
     fn take_gap(&self, timeline: &Timeline, end: u64) -> Span {
@@ -106,7 +140,10 @@ impl Engine {
             && let Some(word) = self.read_shared_word(account)
             && self.epoch_of(account) == timeline.epoch
         {
-            let is_last = |word: &Reading| word.recovers_at() <= timeline.time_of(gap.end);
+            // Refunds lower the word and move no reservation, so its time counts as well.
+            let is_free = account.reserved_until() < first_turn(timeline, gap).max(word.now + 1);
+            let is_last =
+                |word: &Reading| is_free && word.recovers_at() <= timeline.time_of(gap.end);
             let units = word.bucket().units(gap.tokens);
             match (is_last(&word), is_listed) {
                 (true, false) => {
@@ -142,9 +179,11 @@ impl Engine {
             return;
         }
         let Some((word, timeline)) = self.read_timeline(account) else { return };
+        let kept = account.shared().reservations.remove(&ticket);
         let Some(HeldTurn { span, plan, due, serial, .. }) = account.shared().take(ticket) else {
             return;
         };
+        self.give_up_time(kept.filter(|_| due > word.now && tokens >= span.tokens));
         let SharedAccount { exact_above, owed_above, .. } = *account.shared();
         if due <= word.now || tokens < span.tokens || serial <= exact_above.min(owed_above) {
             let location = ChargeLocation::Layer { serial, time: due.min(word.now) };
@@ -190,11 +229,19 @@ impl Engine {
                 .then_some(())?;
             let gap = unrefilled(self.take_gap(&timeline, end), &word);
             let due = bucket.turn_from(timeline.start_of(gap).into(), cost);
-            let due = due.filter(|due| *due <= deadline && cost <= gap.tokens);
+            let is_clear = account.shared().overlap_until < first_turn(&timeline, gap);
+            let due = due.filter(|due| *due <= deadline && cost <= gap.tokens && is_clear);
             let rest = Span { tokens: gap.tokens - due.map_or(0, |_| cost), ..gap };
             self.release_gap(account, &timeline, rest);
             let span = Span { end: timeline.start_of(rest), tokens: cost };
-            let (due, serial) = (due?.max(word.now), account.layers().push(0));
+            let (due, total) = (due?.max(word.now), account.layers().total());
+            if account.reserved_until() > due {
+                // Its layer must not reach into the reservations behind it.
+                let start = Reading { now: due, ..word }.bucket().minted - bucket.minted;
+                account.layers().refill((total - i128::from(start) - bucket.units(cost)).max(0));
+                account.shared().exact_above = account.layers().last_serial();
+            }
+            let serial = account.layers().push(0);
             Some(HeldTurn { span, plan: word.plan, due, serial, policy: plan.policy })
         })
     }
@@ -232,15 +279,28 @@ impl Engine {
         (key, plan): (Key, &Plan),
         (cost, max_delay): (u64, MaxDelay),
     ) -> Result<Admitted, Stop> {
-        let (turn, decision) =
-            match self.take_turn(account, (key, plan), (cost, max_delay), None)? {
-                Ok(taken) => taken,
-                Err(refusal) => return Ok(Admitted::uncharged(key, plan, refusal)),
-            };
+        // Its likely time is kept first, so that a refund which sees the charge sees that too.
+        let word = self.read_shared_word(account);
+        let likely = word.and_then(|word| turn_behind(&word, plan, (0, cost))).unwrap_or(0);
+        let mut kept = self.keep_time(account, likely);
+        let taken = self.take_turn(account, (key, plan), (cost, max_delay), None);
+        let due = if let Ok(Ok((turn, _))) = &taken { turn.due } else { 0 };
+        if due != likely {
+            self.give_up_time(kept);
+            kept = self.keep_time(account, due);
+        }
+        let (turn, decision) = match taken? {
+            Ok(taken) => taken,
+            Err(refusal) => return Ok(Admitted::uncharged(key, plan, refusal)),
+        };
         let mut location = ChargeLocation::Layer { serial: turn.serial, time: turn.due };
         if !decision.delay().is_zero() {
             let ticket = new_ticket();
             account.shared().hold(ticket, turn);
+            account.shared().reservations.extend(kept.map(|kept| (ticket, kept)));
+            if due != likely {
+                self.read_shared_word(account);
+            }
             location = ChargeLocation::Reserved(ticket);
         }
         Ok(Admitted { decision, record: ChargeRecord::new(key, plan, cost, location) })

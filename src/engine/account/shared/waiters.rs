@@ -1,6 +1,7 @@
 //! The waiters of a shared bucket. The first holds a turn, so that no process's checks can starve it.
 //! The others hold none, so that a process that dies leaves only that one charged.
 
+use super::turns::turn_behind;
 use crate::algorithm::bucket::BucketGauge;
 use crate::algorithm::ledger::Ticket;
 use crate::algorithm::{Figures, MaxDelay, Outcome, Request};
@@ -14,6 +15,9 @@ use crate::engine::wait_queue::Wakeups;
 use crate::engine::word::{Reading, Stop};
 use crate::engine::{Admitted, Call, ChargeRecord, Engine, Key, Plan};
 
+/// The most of a block that a forecast counts, over two years, so that no turn passes the horizon.
+const LONGEST_HOLD: u64 = 1 << 56;
+
 /// When the last `cost` of the bucket's debt may go.
 fn last_turn(bucket: &BucketGauge, cost: u64) -> Option<u64> {
     bucket.turn_from(i128::from(bucket.full_at) - bucket.units(cost), cost)
@@ -22,9 +26,8 @@ fn last_turn(bucket: &BucketGauge, cost: u64) -> Option<u64> {
 impl Account {
     /// When `cost` could go behind all its waiters, if no other process took a turn meanwhile.
     fn turn_at_the_back(&mut self, word: &Reading, plan: &Plan, cost: u64) -> Option<u64> {
-        let bucket = Reading { plan: word.plan.limited_as(plan), ..*word }.bucket();
         let ahead = (self.waiting_cost() - self.shared().cost_of_turns).max(0);
-        bucket.turn_from(i128::from(bucket.full_at) + bucket.units(ahead), cost)
+        turn_behind(word, plan, (ahead, cost))
     }
 
     /// A check's `refusal`, with time in it for the waiters whose cost the word does not hold yet.
@@ -50,7 +53,9 @@ impl Engine {
         let block = self.blocked_until(account.hash, self.clock.now());
         if account.has_waiters() || block.is_some() {
             let word = self.read_shared_word(account).ok_or(Stop::Full)?;
-            let turn = account.turn_at_the_back(&word, plan, cost);
+            // Those ahead take their turns only when the block ends.
+            let now = block.unwrap_or(0).clamp(word.now, word.now.saturating_add(LONGEST_HOLD));
+            let turn = account.turn_at_the_back(&Reading { now, ..word }, plan, cost);
             let turn =
                 within_deadline(turn.map(|turn| turn.max(block.unwrap_or(0))), deadline, word.now);
             return Ok(turn.map(|turn| account.enqueue(ticket, waiter, plan, turn)));
@@ -74,6 +79,13 @@ impl Engine {
         account: &mut Account,
         wakeups: &mut Wakeups,
     ) {
+        // A reservation that has begun to wait can move up. Only the last can hold a refund back.
+        while let (Some(queue), Some(shared)) = (&mut account.queue, &mut account.shared)
+            && let Some(last) = shared.reservations.last_entry()
+            && queue.waiters.get_mut(*last.key()).is_some()
+        {
+            self.give_up_time(Some(last.remove()));
+        }
         // The next waiter takes its turn as of the last one's, however late this is called.
         let (mut at, served) = (None, std::mem::replace(&mut account.time, self.clock.now()));
         while let Some((head, key)) = account.queue.as_deref().and_then(Queue::head) {
@@ -159,10 +171,10 @@ impl Engine {
                 }
             }
             // The word holds its cost, so it can go when the last of the debt could.
-            return Ok((
-                Some(last_turn(&word.bucket(), cost).map_or(due, |last| last.min(due))),
-                word,
-            ));
+            // It keeps that time, since the next turn that anyone takes begins where this one ends.
+            let due = last_turn(&word.bucket(), cost).map_or(due, |last| last.min(due));
+            account.shared().turns.entry(ticket).and_modify(|turn| turn.due = due);
+            return Ok((Some(due), word));
         }
         match self.take_turn(account, (key, plan), (cost, MaxDelay::Until(deadline)), at) {
             Ok(Ok((turn, _))) => account.shared().hold(ticket, turn),
