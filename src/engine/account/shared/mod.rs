@@ -88,7 +88,9 @@ impl Engine {
             self.follow_shared_word(account, &decided.found, false);
             self.follow_shared_word(account, &decided.before, true);
             // A decrement since then may have come after this charge, and so counts against it too.
-            account.shared().seen.iter_mut().for_each(|(seen, _)| *seen = earlier);
+            if let Some((seen, _)) = &mut account.shared().seen {
+                *seen = earlier;
+            }
         }
         Ok(decided)
     }
