@@ -311,3 +311,32 @@ fn a_long_queue_that_moves_on_after_one_has_left_refuses_no_timely_wait() {
         waiters.push(wait((waiters.len() + 1) as f64 * 60.0));
     }
 }
+
+#[test]
+fn a_long_queue_still_knows_its_turns_after_one_has_gone() {
+    // One goes in each window, though the count alone would suggest one and a half.
+    let rig = Rig::new("fixed-window 3/s");
+    rig.check(0.0, 3).passes();
+    let mut waits: Vec<_> = (0..500).map(|_| Task::queued(rig.limiter.wait(KEY, 2))).collect();
+    for second in 1..=5 {
+        rig.at(second.into());
+        assert!(waits.remove(0).result().is_some_and(|it| it.is_ok()));
+        for _ in 0..40 {
+            let mut late = Task::new(rig.limiter.wait(KEY, 2).within(seconds(450.0)));
+            let refusal = late.result().expect("an answer at once").unwrap_err();
+            assert_eq!(refusal.retry_after(), Some(seconds(501.0 - f64::from(second))));
+        }
+    }
+}
+
+#[test]
+fn what_a_large_waiter_has_saved_up_is_no_burst_under_a_new_rate() {
+    let rig = Rig::new("1/s burst 2");
+    let [mut first, mut second] = [10, 12].map(|cost| Task::queued(rig.limiter.wait(KEY, cost)));
+    rig.at(5.0).set_policy(crate::rig::policy("2/s burst 20")).unwrap();
+    assert!(first.result().is_some_and(|it| it.is_ok()));
+    rig.at(5.999);
+    assert!(second.result().is_none());
+    rig.at(6.001);
+    assert!(second.result().is_some_and(|it| it.is_ok()));
+}
