@@ -1,37 +1,20 @@
 //! A shared file at the edges: its header, its repair after a reboot, and its first waiter.
 
-#[allow(dead_code, clippy::duplicate_mod, reason = "these tests need only part of the format")]
-#[path = "../shared/image.rs"]
-mod image;
+use dripgate::{Error, ErrorKind, Limiter};
 
-use std::path::PathBuf;
-
-use dripgate::{Error, ErrorKind, Limiter, ManualClock};
-use image::*;
-use tempfile::TempDir;
-
+use crate::in_a_file::File;
+use crate::in_a_file::image::*;
 use crate::rig::{Expect, KEY, of, policy, seconds};
 use crate::task::Task;
 
-struct File(TempDir, ManualClock);
-
 impl File {
-    fn new() -> Self {
-        Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap(), ManualClock::new())
-    }
-
-    fn path(&self) -> PathBuf {
-        self.0.path().join("table")
-    }
-
-    fn open(&self, text: &str) -> Result<Limiter<str>, Error> {
-        let builder = Limiter::builder(policy(text)).max_keys(64).clock(self.1.clone());
-        builder.shared(self.path()).build()
+    fn try_open(&self, text: &str) -> Result<Limiter<str>, Error> {
+        self.builder(text).max_keys(64).build()
     }
 
     /// The file once `KEY` has used `cost` more.
     fn after_check(&self, cost: u64) -> Image {
-        self.open("10/h").unwrap().check_n(KEY, cost).passes();
+        self.open("10/h").check_n(KEY, cost).passes();
         Image::read(&self.path())
     }
 }
@@ -40,7 +23,7 @@ impl File {
 fn damage_that_no_checksum_shows_is_refused_with_its_place() {
     let file = File::new();
     for count in 1..4 {
-        file.open("10/h").unwrap().under(of("N/d", count)).check(KEY).passes();
+        file.open("10/h").under(of("N/d", count)).check(KEY).passes();
     }
     let good = Image::read(&file.path());
     for (image, cause) in [
@@ -49,7 +32,7 @@ fn damage_that_no_checksum_shows_is_refused_with_its_place() {
         (good.with_word(table(1), 0), "its list of tables"),
     ] {
         image.write(&file.path());
-        let message = file.open("10/h").unwrap_err().to_string();
+        let message = file.try_open("10/h").unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
 }
@@ -57,7 +40,7 @@ fn damage_that_no_checksum_shows_is_refused_with_its_place() {
 #[test]
 fn a_process_notes_the_time_when_it_closes_the_file() {
     let (file, noted) = (File::new(), |file: &File| Image::read(&file.path()).number(LATEST_TIME));
-    let (limiter, before) = (file.open("1/s").unwrap(), noted(&file));
+    let (limiter, before) = (file.open("1/s"), noted(&file));
     file.1.advance(seconds(1e10));
     drop(limiter);
     assert!(noted(&file) > before);
@@ -74,7 +57,7 @@ fn after_a_power_cut_a_key_that_is_twice_in_one_level_keeps_the_larger_debt() {
             disk.0[place..][..16].copy_from_slice(&images[from].0[slot..][..16]);
         }
         disk.rebooted().write(&file.path());
-        assert_eq!(file.open("10/h").unwrap().peek(KEY).used(), 8);
+        assert_eq!(file.open("10/h").peek(KEY).used(), 8);
     }
 }
 
@@ -85,7 +68,7 @@ fn a_replaced_file_names_the_boot_of_its_successor() {
     let boot = image.word(BOOT);
     image.rebooted().write(&file.path());
     std::fs::hard_link(file.path(), &old).unwrap();
-    file.open("10/h").unwrap();
+    file.open("10/h");
     assert_eq!(Image::read(&old).word(SUCCESSOR) >> 32, boot >> 32);
 }
 
@@ -96,13 +79,13 @@ fn a_successor_that_cannot_be_put_in_place_is_an_error() {
     let successor = image.word(BOOT) >> 32 << 32 | 7;
     std::fs::create_dir(file.path().with_extension(format!("{successor:016x}"))).unwrap();
     image.with_word(SUCCESSOR, successor).rebooted().write(&file.path());
-    assert_eq!(file.open("10/h").unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(file.try_open("10/h").unwrap_err().kind(), ErrorKind::Io);
 }
 
 #[test]
 fn a_receipt_outlasts_a_change_of_policy() {
     let file = File::new();
-    let limiter = file.open("10/h").unwrap();
+    let limiter = file.open("10/h");
     file.1.advance(seconds(9_000.0));
     let receipt = limiter.acquire(KEY, 5).unwrap();
     limiter.set_policy(policy("20/h")).unwrap();
@@ -113,7 +96,7 @@ fn a_receipt_outlasts_a_change_of_policy() {
 #[test]
 fn a_late_refund_of_more_than_the_burst_takes_nothing_from_another_process() {
     let file = File::new();
-    let [ours, theirs] = [(); 2].map(|()| file.open("1/s burst 4").unwrap());
+    let [ours, theirs] = [(); 2].map(|()| file.open("1/s burst 4"));
     let receipt = ours.reserve(KEY, 10).unwrap();
     file.1.advance(seconds(11.0));
     theirs.acquire(KEY, 4).unwrap().settle(3);
@@ -133,7 +116,7 @@ fn waiters_keep_their_turns_through_what_does_not_delay_them() {
     ];
     for (index, event) in events.into_iter().enumerate() {
         let file = File::new();
-        let [ours, theirs] = [(); 2].map(|()| file.open("1/s burst 4").unwrap());
+        let [ours, theirs] = [(); 2].map(|()| file.open("1/s burst 4"));
         ours.check_n(KEY, 4).passes();
         let waiters = [4.0, 8.0].map(|it| Task::queued(ours.wait(KEY, 4).within(seconds(it))));
         event([&ours, &theirs]);
@@ -151,7 +134,7 @@ fn waiters_keep_their_turns_through_what_does_not_delay_them() {
 #[test]
 fn a_wait_is_not_refused_because_of_waiters_whose_turns_have_passed() {
     let file = File::new();
-    let limiter = file.open("1/s burst 4").unwrap();
+    let limiter = file.open("1/s burst 4");
     limiter.check_n(KEY, 4).passes();
     let _unpolled = [(); 3].map(|()| Task::queued(limiter.wait(KEY, 4)));
     file.1.advance(seconds(20.0));

@@ -2,7 +2,7 @@
 
 #[allow(dead_code, reason = "these tests need only part of the format")]
 #[path = "../shared/image.rs"]
-mod image;
+pub mod image;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,19 +17,19 @@ use crate::rig::{Expect, KEY, KINDS, assert_wait, of, policy, seconds};
 use crate::task::Task;
 use crate::twins::{SHAPES, assert_alike};
 
-struct File(TempDir, ManualClock);
+pub struct File(pub TempDir, pub ManualClock);
 
 impl File {
-    fn new() -> Self {
+    pub fn new() -> Self {
         // In memory, no test waits for a disk.
         Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap(), ManualClock::new())
     }
 
-    fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         self.0.path().join("table")
     }
 
-    fn builder(&self, text: &str) -> Builder<Limiter<str>> {
+    pub fn builder(&self, text: &str) -> Builder<Limiter<str>> {
         Limiter::builder(policy(text)).clock(self.1.clone()).shared(self.path())
     }
 
@@ -42,7 +42,7 @@ impl File {
         self.builder(text).max_keys(64).clock(clock.clone()).build().unwrap()
     }
 
-    fn open(&self, text: &str) -> Limiter<str> {
+    pub fn open(&self, text: &str) -> Limiter<str> {
         self.open_on(text, &self.1)
     }
 

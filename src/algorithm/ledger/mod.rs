@@ -117,12 +117,7 @@ impl Ledger {
     }
 
     /// Follows the word to another rate, at the time of `bucket`, which has that rate.
-    pub(crate) fn restate(
-        &mut self,
-        locate: impl Fn(i128) -> i128 + Copy,
-        head: Option<Head>,
-        bucket: &BucketGauge,
-    ) {
+    pub(crate) fn restate(&mut self, locate: impl Fn(i128) -> i128 + Copy, bucket: &BucketGauge) {
         let bottom = self.refilled_to;
         self.layers.restate(|height| locate(bottom + height));
         (self.refilled_to, self.minted) = (locate(bottom), locate(self.minted));
@@ -131,10 +126,6 @@ impl Ledger {
         self.layers.remove((self.base() - i128::from(MAX_STATE)).max(0));
         if let Some(turns) = &mut self.turns {
             turns.restate(locate, bucket);
-        }
-        if let Some(head) = head {
-            // What it has saved up must not become a burst for those behind it.
-            self.refill_to(i128::from(bucket.minted) - excess(head.cost, bucket));
         }
     }
 

@@ -26,8 +26,7 @@ impl Account {
         word.state = locate(word.state.into()).clamp(0, MAX_STATE.into()) as u64;
         (self.plan, word.plan) = (*plan, *plan);
         if let Some(ledger) = &mut self.ledger {
-            let head = self.queue.as_deref().and_then(Queue::head).map(|(head, _)| head);
-            ledger.restate(locate, head, &BucketGauge::new(&plan.params, word.state, time));
+            ledger.restate(locate, &BucketGauge::new(&plan.params, word.state, time));
             ledger.hold_waiters(block, &word.bucket());
         }
     }
