@@ -158,7 +158,7 @@ impl Engine {
     }
 
     /// Whether the key's policy is a leaky bucket.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn may_queue(&self, key: Key) -> bool {
         Algorithm::LeakyBucket
             == self.read_chosen(&key, |chosen, _| match chosen {

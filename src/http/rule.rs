@@ -11,6 +11,7 @@ use super::RequestHead;
 use super::decide::backend::{KeyedLimiter, LimitQuery};
 use super::decide::rule_limiter::{KeyedRule, RuleLimiter};
 use super::key::extractor::{ByAddress, ByHeader, ByKey, ByKeyRef, KeyExtractor};
+use crate::sync::hint;
 use crate::{AddressKey, DirectLimiter, InFlight, Limiter, Policy, TieredLimiter};
 
 /// What a [`Rule`] does with a request in which it finds no key.
@@ -240,11 +241,11 @@ impl Rule {
     }
 
     /// What this rule's limiter is asked about a request of `cost`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn query<'a>(&self, request: &RequestHead<'a>, cost: u64) -> LimitQuery<'a> {
         LimitQuery {
             tier: self.choose_tier.as_ref().and_then(|choose| choose(request)),
-            policy: self.choose_policy.as_ref().and_then(|choose| choose(request)),
+            policy: self.choose_policy.as_ref().and_then(|choose| hint::apart(choose(request))),
             in_flight_limit: self.choose_limit.as_ref().and_then(|choose| choose(request)),
             cost,
             fixed_cost: self.fixed_cost,

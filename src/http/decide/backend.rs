@@ -100,7 +100,7 @@ pub struct LocalKey<'a> {
 }
 
 impl<'a> LocalKey<'a> {
-    #[inline]
+    #[inline(always)]
     pub(in crate::http) fn status(self, decision: Decision) -> LimitStatus<'a> {
         let (name, tier) = (self.engine.name().into(), self.engine.tier(self.key).map(Cow::from));
         LimitStatus { name, tier, policy: shown_by(self.engine, self.key), decision }
@@ -187,7 +187,11 @@ impl<K: Hash + ?Sized + 'static> Backend<K> for Limiter<K> {
         then: impl FnOnce(LocalKey<'_>) -> Option<R>,
     ) -> Option<R> {
         let (engine, key) = locate_untiered(self, request_key);
-        then(LocalKey { engine, key: query.apply_to(key) })
+        // Apart, so that the usual request copies no policy.
+        match query.policy {
+            None => then(LocalKey { engine, key }),
+            Some(_) => then(LocalKey { engine, key: query.apply_to(key) }),
+        }
     }
 
     #[cfg(feature = "metrics")]

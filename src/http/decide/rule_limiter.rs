@@ -15,6 +15,7 @@ use crate::http::key::extractor::{KeyError, KeyExtractor};
 use crate::http::key::refused::offer;
 use crate::http::response::headers::RateLimitHeaders;
 use crate::http::{RequestHead, Rule, WhenNoKey};
+use crate::sync::hint;
 use crate::{DirectLimiter, Limit};
 
 /// `None` if the rule skips the request.
@@ -182,6 +183,7 @@ impl<L: KeyedLimiter<K>, F: KeyExtractor<K>, K: ?Sized + 'static> RuleLimiter
                 {
                     return set.conclude_one(request, decided, fields);
                 }
+                let query = hint::apart(query);
                 let prepared = request_key
                     .map(|it| it.map(|request_key| self.limiter.prepare(request_key, query)));
                 set.decide_all(request, cost, once(prepared), fields)

@@ -42,7 +42,7 @@ pub struct RequestHead<'a> {
 
 impl<'a> RequestHead<'a> {
     /// [`read_forwarding_header`](Self::read_forwarding_header) must come next.
-    #[inline]
+    #[inline(always)]
     pub(in crate::http) fn new<B>(request: &'a Request<B>, addressing: &'a Addressing) -> Self {
         let (headers, extensions) = (request.headers(), request.extensions());
         let (method, uri) = (request.method(), request.uri());
