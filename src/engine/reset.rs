@@ -62,7 +62,7 @@ impl Engine {
                 visit(key ^ plan.salt, plan);
             }
         }
-        for (hash, plan) in self.counts_without_id() {
+        for (hash, plan, _) in self.counts_without_id() {
             visit(hash, &Plan { version: self.version(), ..plan });
         }
         for shard in self.store.logs_in_use().into_iter().flat_map(|logs| logs.each_shard()) {

@@ -106,7 +106,9 @@ impl Engine {
                 count(record.owner().tier);
             }
         }
-        self.counts_without_id().iter().for_each(|(_, plan)| count(plan.owner.tier));
+        for (_, plan, _) in self.counts_without_id().iter().filter(|(.., is_in_debt)| *is_in_debt) {
+            count(plan.owner.tier);
+        }
         for mut shard in self.store.logs_in_use().into_iter().flat_map(|logs| logs.each_shard()) {
             shard.iter_mut().filter(|it| it.used(now) > 0).for_each(|it| count(it.owner.tier));
         }

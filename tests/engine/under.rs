@@ -130,6 +130,8 @@ fn twenty_thousand_rates_all_work() {
         limiter.under(plan).check_n(&key, count).must_wait(1_800.0).leaving(count / 2);
     }
     assert_eq!(limiter.stats().keys_in_debt, 20_000);
+    limiter.under(of("N/h", 19_999)).credit("19999", u64::MAX);
+    assert_eq!(limiter.stats().keys_in_debt, 19_999);
 
     let last = limiter.under(of("N/h", 20_000));
     let receipt = last.acquire("20000", 4_000).unwrap();

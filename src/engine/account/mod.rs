@@ -338,11 +338,16 @@ impl Engine {
         self.with_open_account(hash, salt, clear).is_some()
     }
 
-    /// The hash and the plan of each count whose word has no id.
-    pub(super) fn counts_without_id(&self) -> Vec<(u64, Plan)> {
+    /// The hash and the plan of each count whose word has no id, and whether it is in debt.
+    pub(super) fn counts_without_id(&self) -> Vec<(u64, Plan, bool)> {
         let mut counts = Vec::new();
         self.each_account(|account, _| {
-            counts.extend(account.plan.lacks_id().then_some((account.hash, account.plan)));
+            if account.plan.lacks_id() {
+                // A credit or a faster rate can end the debt before the account expires.
+                let word = self.on_account_count(account, |count| self.read_word(count));
+                let is_in_debt = word.is_some_and(|it| it.plan.id == NO_ID && !it.has_recovered());
+                counts.push((account.hash, account.plan, is_in_debt));
+            }
         });
         counts
     }
