@@ -102,7 +102,10 @@ impl Subject {
 
     /// Changes the limiter's or a tier's policy. False if usage could not carry over.
     fn change_policy(&self, choice: u8) -> bool {
-        let (policy, tier) = (pick(&OTHER_POLICIES, choice / 2), TIERS[usize::from(choice % 2)]);
+        // Not to `unlimited`. A debt then keeps its rate if there is an id for that, and otherwise
+        // takes the next bucket's, so limiters that have seen different policies can differ.
+        let [limits @ .., _] = &OTHER_POLICIES;
+        let (policy, tier) = (pick(limits, choice / 2), TIERS[usize::from(choice % 2)]);
         match self {
             Self::Keyed(limiter) => limiter.set_policy(policy),
             Self::Tiered(limiter) => {
